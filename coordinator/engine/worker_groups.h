@@ -1,0 +1,52 @@
+// The engine's view of its workers: numbered tensor-parallel groups that run
+// plans, and that can go down and come back.
+
+#ifndef QUIRE_COORDINATOR_ENGINE_WORKER_GROUPS_H_
+#define QUIRE_COORDINATOR_ENGINE_WORKER_GROUPS_H_
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "common/step.h"
+
+namespace quire {
+
+// Any thread may call, but the calls about one group must not overlap.
+class GroupListener {
+ public:
+  virtual ~GroupListener() = default;
+
+  // The group has empty slots and an empty pool, and expects step 1.
+  virtual void OnGroupUp(int group, int64_t epoch, int32_t num_blocks) = 0;
+
+  // Every rank has acknowledged the oldest step in flight. An error means that
+  // the result does not fit its plan: the caller must take the group down.
+  virtual absl::Status OnStepResult(int group, int64_t epoch,
+                                    StepResult result) = 0;
+
+  // The group's KV and steps in flight are lost. It is being restarted.
+  virtual void OnGroupDown(int group, const absl::Status& cause) = 0;
+
+  // The group, which is down, will not come back.
+  virtual void OnGroupLost(int group, const absl::Status& cause) = 0;
+};
+
+class WorkerGroups {
+ public:
+  virtual ~WorkerGroups() = default;
+
+  virtual int num_groups() const = 0;
+
+  // Tells `listener` of the groups that are up or lost, then of every change.
+  // With null, returns once no call to the former listener is in progress.
+  virtual void SetListener(GroupListener* listener) = 0;
+
+  // Queues a plan for every rank, or drops it if `epoch` has ended. Called
+  // under the engine's lock, also from within the listener's methods, so it
+  // must neither block nor call the listener.
+  virtual void Send(int group, int64_t epoch, const StepPlan& plan) = 0;
+};
+
+}  // namespace quire
+
+#endif  // QUIRE_COORDINATOR_ENGINE_WORKER_GROUPS_H_

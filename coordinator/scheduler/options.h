@@ -1,0 +1,32 @@
+// The limits and policies of a scheduler.
+
+#ifndef QUIRE_COORDINATOR_SCHEDULER_OPTIONS_H_
+#define QUIRE_COORDINATOR_SCHEDULER_OPTIONS_H_
+
+#include <cstdint>
+
+namespace quire {
+
+enum class SchedulingPolicy : uint8_t { kFcfs, kPriority };
+
+struct SchedulerOptions {
+  // These five must agree with the workers': see ClusterInfo::scheduler.
+  int32_t max_model_len = 0;
+  int32_t max_num_seqs = 0;
+  int32_t max_num_batched_tokens = 0;
+  int32_t block_size = 0;
+  int32_t max_drafts = 0;
+
+  bool enable_prefix_caching = true;
+  SchedulingPolicy policy = SchedulingPolicy::kFcfs;
+  // The most prompt tokens of one sequence in a step; 0 for no limit.
+  int32_t long_prefill_token_threshold = 0;
+  // The context length at which a token's attention costs as much as the rest
+  // of its forward pass. While others are decoding, prefill is charged to the
+  // token budget at that rate, so chunks shrink deep into a long prompt.
+  int32_t attention_parity_length = 16384;
+};
+
+}  // namespace quire
+
+#endif  // QUIRE_COORDINATOR_SCHEDULER_OPTIONS_H_

@@ -1,0 +1,63 @@
+# shellcheck shell=bash
+# Installs what ./dev needs and the machine lacks. The package names hold for Debian 12 and Ubuntu 24.04.
+
+BUILD_PACKAGES=(
+  g++ cmake ninja-build pkg-config ccache mold ca-certificates
+  libgrpc++-dev protobuf-compiler-grpc libprotobuf-dev protobuf-compiler grpc-proto libabsl-dev libgoogle-glog-dev
+  libgloo-dev libhwy-dev libcli11-dev nlohmann-json3-dev libsimdjson-dev libyaml-dev libpcre2-dev libutf8proc-dev
+  libevent-dev libcurl4-openssl-dev prometheus-cpp-dev libssl-dev zlib1g-dev
+  libgtest-dev libgmock-dev libbenchmark-dev
+)
+
+is_installed() {
+  [[ $(dpkg-query --show --showformat='${db:Status-Status}\n' "$1" 2>/dev/null) == installed* ]]
+}
+
+apt_get() {
+  local sudo=()
+  ((EUID == 0)) || sudo=(sudo)
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o Dpkg::Use-Pty=0 "$@"
+}
+
+install_packages() {
+  if ! command -v apt-get >/dev/null; then
+    say "apt-get was not found. Make sure that this system has the equivalents of: $*"
+    return
+  fi
+  local package missing=()
+  for package; do
+    is_installed "$package" || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  say "Installing ${missing[*]}"
+  apt_get update
+  apt_get install --yes --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+install_build_tools() {
+  install_packages "${BUILD_PACKAGES[@]}"
+}
+
+# Exports QUIRE_LLVM_VERSION. Older releases cannot parse CUDA 13, so they are only a last resort.
+install_linters() {
+  if [[ -z ${QUIRE_LLVM_VERSION:-} ]]; then
+    QUIRE_LLVM_VERSION=22
+    if ! command -v clang-tidy-22 >/dev/null && command -v apt-get >/dev/null; then
+      apt_get update
+      QUIRE_LLVM_VERSION=$(apt-cache search --names-only '^clang-tidy-(1[0-9]|2[0-2])$' | cut -d' ' -f1 | sort | tail -n1)
+      QUIRE_LLVM_VERSION=${QUIRE_LLVM_VERSION##*-}
+      [[ $QUIRE_LLVM_VERSION == 22 ]] || say "LLVM 22 is not packaged here. Version $QUIRE_LLVM_VERSION may disagree with CI."
+    fi
+  fi
+  export QUIRE_LLVM_VERSION
+  install_packages git shellcheck "clang-format-$QUIRE_LLVM_VERSION" "clang-tidy-$QUIRE_LLVM_VERSION"
+}
+
+install_python_tools() {
+  cmp --silent tests/requirements.txt .venv/requirements.txt && return
+  python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+  say "Installing tests/requirements.txt into .venv"
+  python3 -m venv .venv
+  .venv/bin/pip install --quiet --disable-pip-version-check --no-compile --requirement tests/requirements.txt
+  cp tests/requirements.txt .venv/requirements.txt
+}

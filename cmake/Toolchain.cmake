@@ -1,0 +1,52 @@
+# Compiler and linker settings. Sets QUIRE_HAS_CUDA.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+include_directories(${PROJECT_SOURCE_DIR})
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+if(QUIRE_WERROR)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Werror>)
+endif()
+if(QUIRE_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${QUIRE_SANITIZE};-fno-sanitize-recover=all;-O1;-g1>")
+  add_link_options(-fsanitize=${QUIRE_SANITIZE})
+endif()
+
+find_program(QUIRE_MOLD mold)
+if(QUIRE_MOLD)
+  add_link_options(-fuse-ld=mold)
+endif()
+add_link_options(-Wl,--as-needed)
+
+set(QUIRE_HAS_CUDA OFF)
+if(QUIRE_CUDA)
+  find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
+  if(CMAKE_CUDA_COMPILER)
+    set(QUIRE_HAS_CUDA ON)
+  elseif(NOT QUIRE_CUDA STREQUAL AUTO)
+    message(FATAL_ERROR "QUIRE_CUDA is on, but nvcc was not found. Install the CUDA Toolkit or pass -DQUIRE_CUDA=OFF.")
+  endif()
+endif()
+
+if(QUIRE_HAS_CUDA)
+  # The sm_80 code also runs on sm_86 and sm_89, and its PTX on GPUs newer than Hopper.
+  set(CMAKE_CUDA_ARCHITECTURES OFF)
+  set(QUIRE_CUDA_HOPPER_CODE "-gencode=arch=compute_90a,code=sm_90a")
+  set(QUIRE_CUDA_PORTABLE_CODE "-gencode=arch=compute_80,code=[sm_80,compute_80]"
+      CACHE STRING "nvcc flags for the GPUs other than Hopper")
+  enable_language(CUDA)
+  # CMake 3.25 ignores CMAKE_CUDA_STANDARD 20.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;${QUIRE_CUDA_HOPPER_CODE}>")
+  if(QUIRE_WERROR)
+    add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>)
+  endif()
+endif()
+message(STATUS "CUDA backend: ${QUIRE_HAS_CUDA}")

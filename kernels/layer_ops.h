@@ -1,0 +1,112 @@
+// The dense ops of a transformer layer.
+
+#ifndef QUIRE_KERNELS_LAYER_OPS_H_
+#define QUIRE_KERNELS_LAYER_OPS_H_
+
+#include <cstdint>
+
+#include "common/activation.h"
+#include "kernels/communicator.h"
+#include "kernels/kv_cache.h"
+#include "kernels/matrix.h"
+
+namespace quire {
+
+// Weights are constant while ops run, so a kernel may read them early.
+struct Linear {
+  Matrix weight;                // [out, in]; bfloat16 or, on the CPU, float32.
+  const float* bias = nullptr;  // Optional.
+};
+
+// x / sqrt(mean(x^2) + epsilon) * weight.
+struct Norm {
+  const float* weight = nullptr;
+  float epsilon = 0;
+};
+
+// Rotates channels [first_channel, first_channel + dim) of every head.
+struct Rope {
+  const float* table = nullptr;  // From BuildRopeTable.
+  int dim = 0;                   // A multiple of 16, as is first_channel.
+  int first_channel = 0;
+  bool interleaved = false;
+};
+
+struct EmbedArgs {
+  const int32_t* tokens = nullptr;
+  // The rows of tokens from `first_token` on. Other tokens give zeros, so that
+  // the shards add up to the embedding.
+  Matrix table;
+  int first_token = 0;
+  float scale = 1;
+  Matrix out;
+};
+
+struct QkNormRopeStoreArgs {
+  Matrix qkv;       // Query heads, key heads, value heads; sizes as in `cache`.
+  Norm query_norm;  // Per head. Both or neither have a weight.
+  Norm key_norm;
+  Rope rope;
+  const int32_t* positions = nullptr;
+  const int32_t* cache_indices = nullptr;  // kNone stores nothing.
+  Matrix queries;  // Out. With no columns, `qkv` has only keys and values.
+  KvCache cache;
+};
+
+struct AddRmsNormArgs {
+  Matrix branch;
+  Matrix residual;  // Gains `branch`.
+  Norm norm;
+  Matrix out;  // The new residual, normalised. May be `branch`.
+};
+
+struct GatedLinearArgs {
+  Matrix x;
+  Linear gate_up;  // The gate's rows, then as many for up.
+  Activation activation = Activation::kSilu;
+  Matrix scratch;  // [x.rows, gate_up.weight.rows]
+  Matrix out;
+};
+
+// Matrices other than weights have the device's activation type, unless an op
+// says otherwise, and may have no rows. Ops compute in float32 and treat rows
+// independently: a row of garbage harms no other. They do not allocate,
+// synchronise or read device values on the host, so they can be captured.
+class LayerOps {
+ public:
+  virtual ~LayerOps() = default;
+
+  virtual void Embed(const EmbedArgs& args) = 0;
+  // out[i] = x[indices[i]], or x[i] if `indices` is null.
+  virtual void GatherRows(const Matrix& x, const int32_t* indices,
+                          const Matrix& out) = 0;
+  // `out` may be `x`.
+  virtual void RmsNorm(const Matrix& x, const Norm& norm,
+                       const Matrix& out) = 0;
+  virtual void AddRmsNorm(const AddRmsNormArgs& args) = 0;
+  virtual void QkNormRopeStore(const QkNormRopeStoreArgs& args) = 0;
+  // out = x * weight^T + bias. `out` may also be float32.
+  virtual void Project(const Matrix& x, const Linear& linear,
+                       const Matrix& out) = 0;
+  // out = activation(gate) * up.
+  virtual void ProjectGated(const GatedLinearArgs& args) = 0;
+
+  // Fusions. Their defaults are the definitions; a backend that overrides one
+  // need not write the intermediate matrix (`args.qkv`, `args.branch`).
+
+  // Project into args.qkv, then QkNormRopeStore.
+  virtual void ProjectQkv(const Matrix& x, const Linear& linear,
+                          const QkNormRopeStoreArgs& args);
+  // Project into args.branch, whose rows are contiguous, sum it over the ranks,
+  // then AddRmsNorm.
+  virtual void ProjectAddRmsNorm(const Matrix& x, const Linear& linear,
+                                 Communicator& communicator,
+                                 const AddRmsNormArgs& args);
+};
+
+// Sums a matrix with contiguous rows over the ranks.
+void AllReduce(Communicator& communicator, const Matrix& matrix);
+
+}  // namespace quire
+
+#endif  // QUIRE_KERNELS_LAYER_OPS_H_

@@ -31,6 +31,14 @@ using TensorMap = std::map<std::string, StoredTensor, std::less<>>;
 // points into `file`.
 absl::StatusOr<TensorMap> ParseSafetensors(std::string_view file);
 
+inline constexpr std::string_view kWeightsFile = "model.safetensors";
+inline constexpr std::string_view kWeightIndexFile =
+    "model.safetensors.index.json";
+
+// The tensors that an index file assigns to each shard.
+using ShardMap = std::map<std::string, std::vector<std::string>>;
+absl::StatusOr<ShardMap> ReadWeightIndex(const std::string& path);
+
 // Only the pages that a caller touches are read from disk.
 class Checkpoint {
  public:

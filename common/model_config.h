@@ -57,6 +57,9 @@ struct ModelConfig {
   bool fused_gate_up = false;  // Stored as one mlp.gate_up_proj, gate first.
 };
 
+// No sequence is longer, whatever a config or a flag says.
+inline constexpr int kMaxModelLength = 1 << 24;
+
 // Refuses, by name, any architecture or setting that is not implemented.
 absl::StatusOr<ModelConfig> ParseModelConfig(std::string_view json);
 

@@ -1,0 +1,176 @@
+#include "kernels/cpu/matmul.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <type_traits>
+
+#include "kernels/cpu/simd_targets.h"
+
+#define HWY_TARGET_INCLUDE "kernels/cpu/matmul.cc"
+#include "hwy/foreach_target.h"
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace quire::cpu::HWY_NAMESPACE {
+namespace {
+
+// A step covers two vectors of columns, in two halves. With bfloat16 weights
+// the halves are the even and the odd columns, because a shift or a mask then
+// makes floats of them.
+constexpr int kStep = 2 * kLanes;
+constexpr int kRegisters =
+    HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 32 : 16;
+constexpr int kCacheLine = 64;
+
+HWY_INLINE Floats LoadHalf(const float* weights, int half) {
+  return Load(weights + half * kLanes);
+}
+
+HWY_INLINE Floats LoadHalf(const uint16_t* weights, int half) {
+  const hn::ScalableTag<uint32_t> words;
+  const auto pairs =
+      hn::BitCast(words, hn::LoadU(hn::ScalableTag<uint16_t>(), weights));
+  return hn::BitCast(kFloats, half == 0
+                                  ? hn::ShiftLeft<16>(pairs)
+                                  : hn::And(pairs, hn::Set(words, 0xFFFF0000)));
+}
+
+// The layout is [step, half, row, lane].
+void PackGroup(const Matrix& x, DType weight_dtype, float* packed) {
+  for (int col = 0; col < x.cols; col += kStep) {
+    const int left = x.cols - col;
+    for (int row = 0; row < x.rows; ++row) {
+      const float* from = x.Row<float>(row) + col;
+      const Floats low = LoadUpTo(from, left);
+      const Floats high =
+          left > kLanes ? LoadUpTo(from + kLanes, left - kLanes) : Splat(0);
+      const bool split = weight_dtype == DType::kBFloat16;
+      Store(split ? hn::ConcatEven(kFloats, high, low) : low,
+            packed + row * kLanes);
+      Store(split ? hn::ConcatOdd(kFloats, high, low) : high,
+            packed + (x.rows + row) * kLanes);
+    }
+    packed += x.rows * kStep;
+  }
+}
+
+template <int kInputs, int kOutputs, typename Weight>
+HWY_INLINE void Step(const float* x, const Weight* const (&weights)[kOutputs],
+                     int64_t col, Floats (&sums)[kInputs][kOutputs]) {
+  QUIRE_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    Floats w[kOutputs];
+    QUIRE_UNROLL
+    for (int j = 0; j < kOutputs; ++j) w[j] = LoadHalf(weights[j] + col, half);
+    QUIRE_UNROLL
+    for (int i = 0; i < kInputs; ++i) {
+      const Floats input = Load(x + (half * kInputs + i) * kLanes);
+      QUIRE_UNROLL
+      for (int j = 0; j < kOutputs; ++j) {
+        sums[i][j] = hn::MulAdd(input, w[j], sums[i][j]);
+      }
+    }
+    // Makes the compiler load the weights again: it has no registers to spare.
+    asm volatile("" ::: "memory");
+  }
+}
+
+// Computes columns [first, first + kOutputs) of `out`, as far as they exist.
+template <int kInputs, int kOutputs, typename Weight>
+void Tile(const float* x, const Matrix& weight, int first, const Matrix& out) {
+  const int count = std::min(kOutputs, weight.rows - first);
+  const int64_t cols = weight.cols;
+  const Weight* rows[kOutputs];
+  Floats sums[kInputs][kOutputs];
+  QUIRE_UNROLL
+  for (int j = 0; j < kOutputs; ++j) {
+    rows[j] = weight.Row<Weight>(first + std::min(j, count - 1));
+    QUIRE_UNROLL
+    for (int i = 0; i < kInputs; ++i) sums[i][j] = Splat(0);
+  }
+
+  // The hardware does not follow several short rows at once, so each tile
+  // fetches the next one's weights, as one run of addresses.
+  constexpr int kStepBytes = kOutputs * kStep * sizeof(Weight);
+  uintptr_t ahead = reinterpret_cast<uintptr_t>(rows[0]) +
+                    kOutputs * weight.stride * sizeof(Weight);
+  int64_t col = 0;
+  for (; col + kStep <= cols; col += kStep) {
+    QUIRE_UNROLL
+    for (int byte = 0; byte < kStepBytes; byte += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
+    }
+    ahead += kStepBytes;
+    Step(x + col * kInputs, rows, col, sums);
+  }
+  if (col < cols) {
+    Weight padded[kOutputs][kStep] = {};
+    QUIRE_UNROLL
+    for (int j = 0; j < kOutputs; ++j) {
+      std::copy(rows[j] + col, rows[j] + cols, padded[j]);
+      rows[j] = padded[j];
+    }
+    Step(x + col * kInputs, rows, 0, sums);
+  }
+
+  QUIRE_UNROLL
+  for (int j = 0; j < kOutputs; ++j) {
+    if (j == count) break;
+    QUIRE_UNROLL
+    for (int i = 0; i < kInputs; ++i) {
+      out.Row<float>(i)[first + j] = Sum(sums[i][j]);
+    }
+  }
+}
+
+template <int kInputs, typename Weight>
+void MultiplyGroup(const float* x, const Matrix& weight, const Matrix& out) {
+  constexpr int kOutputs =
+      kInputs == 1 || kRegisters == 32 ? kPanelUnit : kPanelUnit / 2;
+  for (int first = 0; first < weight.rows; first += kOutputs) {
+    Tile<kInputs, kOutputs, Weight>(x, weight, first, out);
+  }
+}
+
+template <typename Weight>
+void MultiplyGroups(const float* packed, const Matrix& weight,
+                    const Matrix& out) {
+  constexpr decltype(&MultiplyGroup<1, Weight>) kByRows[kGroupRows] = {
+      MultiplyGroup<1, Weight>, MultiplyGroup<2, Weight>,
+      MultiplyGroup<3, Weight>, MultiplyGroup<4, Weight>};
+  const int64_t width = PackedWidth(weight.cols);
+  for (int row = 0; row < out.rows; row += kGroupRows) {
+    const int count = std::min(kGroupRows, out.rows - row);
+    kByRows[count - 1](packed + row * width, weight, out.Rows(row, count));
+  }
+}
+
+void MultiplyPacked(const float* packed, const Matrix& weight,
+                    const Matrix& out) {
+  if (weight.dtype == DType::kBFloat16) {
+    MultiplyGroups<uint16_t>(packed, weight, out);
+  } else {
+    MultiplyGroups<float>(packed, weight, out);
+  }
+}
+
+}  // namespace
+}  // namespace quire::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace quire::cpu {
+
+HWY_EXPORT(PackGroup);
+void PackGroup(const Matrix& x, DType weight_dtype, float* packed) {
+  HWY_DYNAMIC_DISPATCH(PackGroup)(x, weight_dtype, packed);
+}
+
+HWY_EXPORT(MultiplyPacked);
+void MultiplyPacked(const float* packed, const Matrix& weight,
+                    const Matrix& out) {
+  HWY_DYNAMIC_DISPATCH(MultiplyPacked)(packed, weight, out);
+}
+
+}  // namespace quire::cpu
+#endif  // HWY_ONCE

@@ -1,0 +1,1 @@
+quire_library(quire_gloo quire_kernels gloo)

@@ -1,0 +1,1 @@
+quire_test(runtime_test quire_runtime quire_cpu)

@@ -1,0 +1,1 @@
+quire_library(quire_models quire_kernels)

@@ -1,0 +1,10 @@
+add_executable(quire-worker main.cc coordinator_link.cc cpu_platform.cc worker.cc)
+target_link_libraries(quire-worker PRIVATE quire_runtime quire_codec quire_cpu quire_gloo CLI11::CLI11)
+# Parsing flags is all that CLI11 does here, and it is slow to optimise.
+set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
+if(QUIRE_HAS_CUDA)
+  target_sources(quire-worker PRIVATE cuda_platform.cc)
+  target_link_libraries(quire-worker PRIVATE quire_cuda quire_nccl)
+else()
+  target_sources(quire-worker PRIVATE no_cuda_platform.cc)
+endif()

@@ -1,0 +1,45 @@
+#include <algorithm>
+
+#include "kernels/cpu/cpu_backend.h"
+#include "worker/comm/gloo/gloo_communicator.h"
+#include "worker/process/platform.h"
+
+namespace quire {
+namespace {
+
+// For all the workers of a machine. Pages are touched only as blocks are used.
+constexpr int64_t kPoolBytes = 4'000'000'000;
+
+class CpuPlatform final : public Platform {
+ public:
+  explicit CpuPlatform(const Placement& placement)
+      : placement_(placement),
+        backend_(CreateCpuBackend(
+            placement.threads > 0
+                ? placement.threads
+                : std::max(AvailableCores() / placement.sharers, 1))) {}
+
+  Backend& backend() override { return *backend_; }
+
+  absl::StatusOr<std::unique_ptr<Communicator>> Connect(
+      int size, Rendezvous& rendezvous) override {
+    return CreateGlooCommunicator(placement_.rank, size, "127.0.0.1",
+                                  rendezvous);
+  }
+
+  int64_t PoolBudget(double /*utilization*/, int64_t /*held*/) override {
+    return kPoolBytes / placement_.sharers;
+  }
+
+ private:
+  Placement placement_;
+  std::unique_ptr<Backend> backend_;
+};
+
+}  // namespace
+
+std::unique_ptr<Platform> CreateCpuPlatform(const Placement& placement) {
+  return std::make_unique<CpuPlatform>(placement);
+}
+
+}  // namespace quire

@@ -1,0 +1,17 @@
+#ifndef QUIRE_WORKER_PROCESS_WORKER_H_
+#define QUIRE_WORKER_PROCESS_WORKER_H_
+
+#include "absl/status/status.h"
+#include "worker/process/coordinator_link.h"
+#include "worker/process/platform.h"
+
+namespace quire {
+
+// Follows the coordinator's commands. A failed epoch is reported and outlived.
+// Returns only with what a new epoch cannot mend: a failed load or a lost
+// device.
+absl::Status RunWorker(CoordinatorLink& link, Platform& platform, int rank);
+
+}  // namespace quire
+
+#endif  // QUIRE_WORKER_PROCESS_WORKER_H_

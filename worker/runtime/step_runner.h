@@ -1,0 +1,60 @@
+// Queues the device work of a step: draft, forward pass, sample, commit.
+
+#ifndef QUIRE_WORKER_RUNTIME_STEP_RUNNER_H_
+#define QUIRE_WORKER_RUNTIME_STEP_RUNNER_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+#include "worker/models/language_model.h"
+#include "worker/runtime/step_layout.h"
+#include "worker/runtime/step_outputs.h"
+#include "worker/runtime/uploads.h"
+#include "worker/speculation/drafter.h"
+
+namespace quire {
+
+class StepRunner {
+ public:
+  // `drafter` may be null.
+  StepRunner(ModelContext& context, const StepLimits& limits,
+             const SlotTable& slots, LanguageModel& model, Drafter* drafter);
+
+  void AddInputs(const StepLayout& layout, Uploads& uploads);
+  // The inputs must have been queued. A shape's graph is captured on first use,
+  // which is the same step on every rank.
+  absl::Status Run(const StepLayout& layout, Communicator& communicator);
+
+  // Null once there are too many graphs to add another.
+  absl::StatusOr<Graph*> GraphFor(const StepShape& shape,
+                                  Communicator& communicator);
+  void DropGraphs() { graphs_.clear(); }
+
+  const StepOutputs& outputs() const { return outputs_; }
+
+ private:
+  // With `scoring`, also fills the prompt logprobs that it asks for.
+  void Compute(const StepShape& shape, Communicator& communicator,
+               const StepLayout* scoring);
+  void ScorePrompts(const StepLayout& layout, const Matrix& hidden,
+                    Communicator& communicator);
+
+  Backend* backend_;
+  SlotTable slots_;
+  LanguageModel* model_;
+  Drafter* drafter_;
+  // The draft batch borrows these arrays before the target's is prepared.
+  Batch arrays_;
+  BatchRow* rows_;
+  BatchRow* draft_rows_;
+  int32_t* scored_tokens_;
+  StepOutputs outputs_;
+  std::map<StepShape, std::unique_ptr<Graph>> graphs_;
+};
+
+}  // namespace quire
+
+#endif  // QUIRE_WORKER_RUNTIME_STEP_RUNNER_H_

@@ -1,0 +1,1 @@
+quire_library(quire_speculation quire_models)

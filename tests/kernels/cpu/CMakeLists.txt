@@ -1,0 +1,1 @@
+quire_test(cpu_kernel_test quire_cpu quire_kernel_testing)

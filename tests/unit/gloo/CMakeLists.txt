@@ -1,0 +1,1 @@
+quire_test(gloo_test quire_gloo)

@@ -5,7 +5,7 @@ BUILD_PACKAGES=(
   g++ cmake ninja-build pkg-config ccache mold ca-certificates
   libgrpc++-dev protobuf-compiler-grpc libprotobuf-dev protobuf-compiler grpc-proto libabsl-dev libgoogle-glog-dev
   libgloo-dev libhwy-dev libcli11-dev nlohmann-json3-dev libsimdjson-dev libyaml-dev libpcre2-dev libutf8proc-dev
-  libevent-dev libcurl4-openssl-dev prometheus-cpp-dev libssl-dev zlib1g-dev
+  libboost-dev libcurl4-openssl-dev prometheus-cpp-dev libssl-dev
   libgtest-dev libgmock-dev libbenchmark-dev
 )
 

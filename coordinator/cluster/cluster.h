@@ -42,7 +42,8 @@ struct ClusterOptions {
   std::chrono::milliseconds form_timeout = std::chrono::minutes(5);
   // The time that a worker has to load its weights.
   std::chrono::milliseconds load_timeout = std::chrono::minutes(60);
-  // Restarts in a row, with no step completed, before a group is given up.
+  // A group is given up after this many restarts in a row that do not bring it
+  // up. With 0 it is never restarted.
   int32_t max_restarts = 10;
   // The fourth restart in a row waits this long; each later one, twice as long
   // as the one before, up to 32 times this.

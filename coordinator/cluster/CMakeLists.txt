@@ -1,0 +1,1 @@
+quire_library(quire_cluster quire_codec absl::str_format OpenSSL::Crypto)

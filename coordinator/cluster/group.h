@@ -1,0 +1,145 @@
+// The life of one tensor-parallel group: loading, forming, stepping, failing
+// and forming again. The protocol is in proto/quire/v1/cluster.proto.
+
+#ifndef QUIRE_COORDINATOR_CLUSTER_GROUP_H_
+#define QUIRE_COORDINATOR_CLUSTER_GROUP_H_
+
+#include <chrono>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "common/step.h"
+#include "coordinator/cluster/cluster.h"
+#include "coordinator/cluster/pool_size.h"
+#include "coordinator/cluster/worker_process.h"
+#include "coordinator/engine/worker_groups.h"
+
+namespace quire {
+
+namespace v1::cluster {
+class CoordinatorMessage;
+class WorkerMessage;
+}  // namespace v1::cluster
+
+using OutgoingMessage = std::shared_ptr<const v1::cluster::CoordinatorMessage>;
+
+// The clock, processes and streams of one group. Nothing here blocks.
+class GroupHost {
+ public:
+  virtual ~GroupHost() = default;
+
+  // Any thread may call these two. A rank with no stream gets nothing.
+  virtual std::chrono::steady_clock::time_point Now() const = 0;
+  virtual void Send(int rank, OutgoingMessage message) = 0;
+
+  // The rank's last process, if any, has ended.
+  virtual absl::Status Spawn(int rank) = 0;
+  // Also drops the rank's stream, of which the group hears no more.
+  virtual void Kill(int rank) = 0;
+  virtual ProcessState Poll(int rank) = 0;
+  // How the process ended, such as "exited with status 1".
+  virtual std::string Ending(int rank) const = 0;
+};
+
+// Calls must not overlap, except that any thread may call SendPlan at any time.
+class Group {
+ public:
+  // `options` and `host` outlive the group.
+  Group(int index, const ClusterOptions& options, GroupHost& host);
+
+  // Returns false if the rank is not expected to connect.
+  bool OnAttached(int rank);
+  void OnMessage(int rank, const v1::cluster::WorkerMessage& message);
+  void OnDetached(int rank);
+  // Starts workers and checks deadlines. Call it many times a second.
+  void Tick();
+
+  // As in WorkerGroups.
+  void SetListener(GroupListener* listener);
+  void SendPlan(int64_t epoch, const StepPlan& plan);
+
+  // Set once the group has first come up.
+  const std::optional<ClusterInfo>& info() const { return info_; }
+  // An error once the group has been given up.
+  const absl::Status& health() const { return health_; }
+
+ private:
+  using Time = std::chrono::steady_clock::time_point;
+
+  enum class Phase : uint8_t { kGathering, kForming, kUp, kLost };
+
+  // In order of progress.
+  enum class Stage : uint8_t {
+    kAbsent,  // Not started, or killed and perhaps not yet ended.
+    kSpawned,
+    kLoading,
+    kLoaded,
+    kFormed,
+    kReady,
+  };
+
+  struct Rank {
+    Stage stage = Stage::kAbsent;
+    Time since;  // Of the stage, up to kLoading.
+    std::optional<Time> stopped_since;
+    std::optional<Time> detached_since;
+    PoolOffer offer;
+    int64_t acknowledged = 0;  // The last step that it has answered.
+  };
+
+  // Forming and stepping, in group.cc.
+  absl::Status Dispatch(int rank, const v1::cluster::WorkerMessage& message);
+  void FormIfGathered();
+  absl::Status OnFormed(int rank, const PoolOffer& offer);
+  void OnReady(int rank);
+  absl::Status OnResult(int rank, StepResult result);
+  void Broadcast(v1::cluster::CoordinatorMessage message);
+  bool AllReached(Stage stage) const;
+  std::string Name(int rank) const;
+
+  // Failures and restarts, in supervision.cc.
+  void Supervise(int rank, Time now);
+  void CheckGroupDeadline(Time now);
+  void Replace(int rank, const absl::Status& cause);
+  void Fail(const absl::Status& cause);
+  void GiveUp(const absl::Status& cause);
+  void Dismiss(int rank);
+
+  const int index_;
+  const ClusterOptions& options_;
+  GroupHost& host_;
+  GroupListener* listener_ = nullptr;
+
+  Phase phase_ = Phase::kGathering;
+  Time phase_since_;
+  int64_t epoch_ = 0;
+  std::vector<Rank> ranks_;
+  std::deque<StepResult> results_;  // Rank 0's, until the others have answered.
+
+  ClusterInfo description_;
+  std::optional<ClusterInfo> info_;
+  PoolSize first_pool_;
+  int32_t num_blocks_ = 0;  // In this epoch.
+  absl::Status health_;
+
+  int32_t failures_in_a_row_ = 0;  // Since a step was completed.
+  int32_t failed_restarts_ = 0;    // Since the group was up.
+  Time restart_at_;
+  Time form_at_;
+
+  std::mutex plans_mutex_;  // Guards the next three.
+  int64_t open_epoch_ = 0;  // 0 while plans are dropped.
+  int32_t plans_in_flight_ = 0;
+  Time oldest_plan_since_;
+};
+
+}  // namespace quire
+
+#endif  // QUIRE_COORDINATOR_CLUSTER_GROUP_H_

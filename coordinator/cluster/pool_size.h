@@ -1,0 +1,33 @@
+// Sizes a group's KV pool from the memory that its ranks report.
+
+#ifndef QUIRE_COORDINATOR_CLUSTER_POOL_SIZE_H_
+#define QUIRE_COORDINATOR_CLUSTER_POOL_SIZE_H_
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "coordinator/cluster/cluster.h"
+
+namespace quire {
+
+// What one rank can give the pool.
+struct PoolOffer {
+  int64_t bytes = 0;  // Negative if the rank is already over its budget.
+  int64_t bytes_per_block = 1;
+
+  int32_t num_blocks() const;
+};
+
+struct PoolSize {
+  int32_t num_blocks = 0;
+  int32_t max_model_len = 0;  // The length to serve.
+  int32_t min_blocks = 0;     // The fewest that could serve that length.
+};
+
+// Fails, with the numbers and a way out, if one sequence would not fit.
+absl::StatusOr<PoolSize> SizePool(const ClusterOptions& options,
+                                  const PoolOffer& smallest);
+
+}  // namespace quire
+
+#endif  // QUIRE_COORDINATOR_CLUSTER_POOL_SIZE_H_

@@ -1,0 +1,1 @@
+quire_library(quire_engine quire_scheduler quire_text)

@@ -1,0 +1,255 @@
+#include "coordinator/engine/replicas.h"
+
+#include <glog/logging.h>
+
+#include <algorithm>
+#include <iterator>
+#include <limits>
+#include <utility>
+
+#include "common/status.h"
+
+namespace quire {
+namespace {
+
+// What a replica's sequences weigh in routing, in tokens of cached prefix.
+constexpr int64_t kRunningWeight = 256;
+constexpr int64_t kWaitingWeight = 1024;
+
+void CountDrafts(const StepSummary& step, ReplicaStats& stats) {
+  stats.drafts += step.drafted_rows;
+  stats.draft_tokens += step.verified_drafts;
+  int64_t rows = 0;
+  for (int32_t i = step.draft_length; i > 0; --i) {
+    rows += step.rows_by_accepted[i];
+    stats.accepted_per_position[i - 1] += rows;
+    stats.accepted_tokens += rows;
+  }
+}
+
+}  // namespace
+
+Replicas::Replicas(const EngineOptions& options, WorkerGroups& groups,
+                   EventQueue& events)
+    : options_(options.scheduler),
+      groups_(groups),
+      events_(events),
+      snapshot_(groups.num_groups()) {
+  const DraftPolicy drafts(options_.max_drafts, options.adaptive_drafts);
+  for (int i = 0; i < groups.num_groups(); ++i) replicas_.push_back({drafts});
+  groups_.SetListener(this);
+}
+
+Replicas::~Replicas() { groups_.SetListener(nullptr); }
+
+void Replicas::Add(std::vector<Sequence> sequences) {
+  const std::scoped_lock lock(mutex_);
+  for (Sequence& sequence : sequences) Route(std::move(sequence));
+  PumpAll();
+}
+
+void Replicas::Cancel(const std::vector<SequenceId>& ids) {
+  const std::scoped_lock lock(mutex_);
+  for (const SequenceId id : ids) {
+    parked_.erase(id);
+    for (Replica& replica : replicas_) {
+      if (replica.scheduler && replica.scheduler->Cancel(id)) break;
+    }
+  }
+  PumpAll();
+}
+
+void Replicas::ResetPrefixCache() {
+  const std::scoped_lock lock(mutex_);
+  for (Replica& replica : replicas_) {
+    if (replica.scheduler) replica.scheduler->ResetPrefixCache();
+  }
+}
+
+std::vector<ReplicaStats> Replicas::Stats() const {
+  const std::scoped_lock lock(snapshot_mutex_);
+  return snapshot_;
+}
+
+bool Replicas::AnyReady() const {
+  const std::scoped_lock lock(snapshot_mutex_);
+  return std::ranges::count(snapshot_, ReplicaState::kReady,
+                            &ReplicaStats::state) > 0;
+}
+
+absl::Status Replicas::Health() const {
+  const std::scoped_lock lock(snapshot_mutex_);
+  return health_;
+}
+
+void Replicas::OnGroupUp(int group, int64_t epoch, int32_t num_blocks) {
+  const std::scoped_lock lock(mutex_);
+  Replica& replica = replicas_[group];
+  CHECK(!replica.scheduler);
+  replica.scheduler.emplace(options_, num_blocks);
+  replica.stats.state = ReplicaState::kReady;
+  replica.stats.epoch = epoch;
+  replica.stats.num_blocks = num_blocks;
+  replica.rested = true;
+  for (auto& [id, sequence] : std::exchange(parked_, {})) {
+    replica.scheduler->Add(std::move(sequence));
+  }
+  PumpAll();
+}
+
+absl::Status Replicas::OnStepResult(int group, int64_t epoch,
+                                    StepResult result) {
+  const std::scoped_lock lock(mutex_);
+  Replica& replica = replicas_[group];
+  ReplicaStats& stats = replica.stats;
+  if (!replica.scheduler || epoch != stats.epoch) return absl::OkStatus();
+  const double device_seconds = result.device_seconds;
+  const double idle_seconds = replica.rested ? 0 : result.idle_seconds;
+  QUIRE_ASSIGN_OR_RETURN(AppliedStep step,
+                         replica.scheduler->Apply(std::move(result)));
+  replica.drafts.Observe(step.summary, device_seconds);
+  ++stats.steps;
+  stats.device_seconds += device_seconds;
+  stats.idle_seconds += idle_seconds;
+  CountDrafts(step.summary, stats);
+
+  // The device gets its next plan before anyone looks at these tokens.
+  Pump(group);
+  replica.rested = replica.scheduler->steps_in_flight() == 0;
+  events_.Push(Stepped{.replica = group,
+                       .time = std::chrono::steady_clock::now(),
+                       .num_tokens = step.summary.num_tokens(),
+                       .device_seconds = device_seconds,
+                       .updates = std::move(step.updates)});
+  return absl::OkStatus();
+}
+
+void Replicas::OnGroupDown(int group, const absl::Status& cause) {
+  const std::scoped_lock lock(mutex_);
+  Replica& replica = replicas_[group];
+  if (!replica.scheduler) return;
+  replica.earlier_preemptions += replica.scheduler->num_preemptions();
+  std::vector<Sequence> sequences = std::move(*replica.scheduler).Evacuate();
+  replica.scheduler.reset();
+  replica.stats.state = ReplicaState::kRecovering;
+  ++replica.stats.failures;
+  for (Sequence& sequence : sequences) {
+    if (sequence.deaths < kDeathsToFail) {
+      Route(std::move(sequence));
+      continue;
+    }
+    events_.Push(Interrupted{
+        HandleOf(sequence.id),
+        absl::InternalError(Concat(
+            "the workers failed ", kDeathsToFail,
+            " times in a row while running this request; the last time: ",
+            cause.message()))});
+  }
+  PumpAll();
+}
+
+void Replicas::OnGroupLost(int group, const absl::Status& cause) {
+  const std::scoped_lock lock(mutex_);
+  CHECK(!replicas_[group].scheduler);
+  replicas_[group].stats.state = ReplicaState::kFailed;
+  if (Find(ReplicaState::kReady) < 0 && Find(ReplicaState::kRecovering) < 0) {
+    const std::scoped_lock snapshot_lock(snapshot_mutex_);
+    health_ = absl::UnavailableError(
+        Concat("the workers could not be restarted: ", cause.message()));
+  }
+  for (auto& [id, sequence] : std::exchange(parked_, {})) {
+    Route(std::move(sequence));
+  }
+  PumpAll();
+}
+
+// A sequence that may be killing workers waits for the group that it last
+// brought down, rather than take the others down in turn.
+void Replicas::Route(Sequence sequence) {
+  const bool can_wait = Find(ReplicaState::kRecovering) >= 0;
+  const bool suspect = sequence.deaths >= kDeathsToIsolate;
+  const int group = suspect && can_wait ? -1 : Cheapest(sequence);
+  const SequenceId id = sequence.id;
+  if (group >= 0) {
+    replicas_[group].scheduler->Add(std::move(sequence));
+  } else if (can_wait) {
+    parked_.emplace(id, std::move(sequence));
+  } else {
+    events_.Push(Interrupted{HandleOf(id), Health()});
+  }
+}
+
+// The ready replica with the least load, net of the prefix it has; or -1.
+int Replicas::Cheapest(const Sequence& sequence) const {
+  int best = -1;
+  int64_t best_cost = std::numeric_limits<int64_t>::max();
+  for (int group = 0; group < std::ssize(replicas_); ++group) {
+    const std::optional<Scheduler>& scheduler = replicas_[group].scheduler;
+    if (!scheduler) continue;
+    if (replicas_.size() == 1) return group;
+    const int64_t cost = (kRunningWeight * scheduler->num_running()) +
+                         (kWaitingWeight * scheduler->num_waiting()) -
+                         scheduler->CachedTokens(sequence);
+    if (cost < best_cost) {
+      best = group;
+      best_cost = cost;
+    }
+  }
+  return best;
+}
+
+// Sends plans until the group has all it can take, or there are no more.
+void Replicas::Pump(int group) {
+  Replica& replica = replicas_[group];
+  ReplicaStats& stats = replica.stats;
+  while (replica.scheduler &&
+         replica.scheduler->steps_in_flight() < kMaxStepsInFlight) {
+    const DraftRoom room =
+        options_.max_drafts > 0 ? replica.scheduler->draft_room() : DraftRoom{};
+    const int32_t draft_length = replica.drafts.Choose(room);
+    std::optional<PlannedStep> step = replica.scheduler->Plan(draft_length);
+    if (!step) break;
+    groups_.Send(group, stats.epoch, step->plan);
+    if (room.num_decoding > 0) {
+      replica.drafts.OnPlanned();
+      stats.draft_length = draft_length;
+    }
+    stats.prefix_cache_queries += step->cache_queries;
+    stats.prefix_cache_hits += step->cache_hits;
+    if (!step->started.empty()) {
+      events_.Push(Started{group, std::chrono::steady_clock::now(),
+                           std::move(step->started)});
+    }
+  }
+  Publish(group);
+}
+
+void Replicas::PumpAll() {
+  for (int group = 0; group < std::ssize(replicas_); ++group) Pump(group);
+}
+
+void Replicas::Publish(int group) {
+  const Replica& replica = replicas_[group];
+  ReplicaStats stats = replica.stats;
+  stats.preemptions = replica.earlier_preemptions;
+  if (replica.scheduler) {
+    stats.num_running = replica.scheduler->num_running();
+    stats.num_waiting = replica.scheduler->num_waiting();
+    stats.num_used_blocks = replica.scheduler->pool().num_held();
+    stats.preemptions += replica.scheduler->num_preemptions();
+  } else if (group == Find(ReplicaState::kRecovering)) {
+    stats.num_waiting = static_cast<int32_t>(parked_.size());
+  }
+  const std::scoped_lock lock(snapshot_mutex_);
+  snapshot_[group] = stats;
+}
+
+// The first replica in that state, or -1.
+int Replicas::Find(ReplicaState state) const {
+  for (int group = 0; group < std::ssize(replicas_); ++group) {
+    if (replicas_[group].stats.state == state) return group;
+  }
+  return -1;
+}
+
+}  // namespace quire

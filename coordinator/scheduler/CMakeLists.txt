@@ -1,0 +1,1 @@
+quire_library(quire_scheduler quire_cache quire_common)

@@ -81,7 +81,7 @@ Value Json(Call& call) {
                   .sort_keys = call[3].truthy()};
   if (!call[1].absent()) {
     style.indent = Indentation(call, call[1]);
-    style.item_separator = {','};
+    style.item_separator.pop_back();  // A line break replaces the space.
   }
   if (const Value& pair = call[2]; !pair.absent()) {
     if (!pair.is_indexable() || pair.items().size() != 2)

@@ -11,14 +11,15 @@ namespace quire {
 
 // Members are named after their flags.
 struct FrontendOptions {
-  // The folder with the tokenizer, the chat template and generation_config.json.
+  // The folder with the tokenizer, the chat template and
+  // generation_config.json.
   std::string model_dir;
-  std::string model_source;  // MODEL, as the user gave it.
+  std::string model_source;                     // MODEL, as the user gave it.
   std::vector<std::string> served_model_names;  // Empty: `model_source`.
-  std::string version;                          // Of this program.
 
   // A file's path or a template's text. Empty: the model's own.
   std::string chat_template;
+  std::string chat_template_content_format = "auto";  // Or "string", "openai".
   std::string default_chat_template_kwargs;  // A JSON object, or empty.
   // "auto" (the model's own), "vllm" (neutral values) or a folder.
   std::string generation_config = "auto";
@@ -49,6 +50,10 @@ struct HttpOptions {
   double header_timeout_seconds = 30;
   // An idle connection is closed after this long.
   double keep_alive_seconds = 120;
+  // A client that accepts no byte of its reply for this long is dropped.
+  double send_timeout_seconds = 60;
+  // Origins whose pages a browser lets call this server. "*" is any.
+  std::vector<std::string> allowed_origins;
 };
 
 }  // namespace quire

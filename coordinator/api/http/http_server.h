@@ -14,7 +14,7 @@ class Frontend;
 
 class HttpServer {
  public:
-  // Binds the port and serves from a thread of its own. It may start before the
+  // Binds the port and serves from threads of its own. It may start before the
   // engine is ready. `frontend` must outlive the server.
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(
       const HttpOptions& options, Frontend& frontend);

@@ -1,0 +1,217 @@
+#include "coordinator/api/frontend.h"
+
+#include <openssl/crypto.h>
+
+#include <algorithm>
+#include <utility>
+#include <variant>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "common/status.h"
+#include "coordinator/api/metrics.h"
+#include "coordinator/api/prompt_encoder.h"
+#include "coordinator/api/validation.h"
+#include "coordinator/text/strings.h"
+
+namespace quire {
+namespace {
+
+// Adds the ids that config.json and the tokenizer declare. An id that the model
+// cannot produce is dropped, since it would never match.
+absl::Status CompleteEosTokens(const ModelConfig& model,
+                               const Tokenizer& tokenizer,
+                               std::vector<int32_t>& tokens) {
+  tokens.insert(tokens.end(), model.eos_tokens.begin(), model.eos_tokens.end());
+  if (tokenizer.eos_id()) tokens.push_back(*tokenizer.eos_id());
+  std::erase_if(tokens,
+                [&](int32_t id) { return id < 0 || id >= model.vocab_size; });
+  std::sort(tokens.begin(), tokens.end());
+  tokens.erase(std::unique(tokens.begin(), tokens.end()), tokens.end());
+  if (tokens.size() <= kMaxStopTokens) return absl::OkStatus();
+  return InvalidArgument("eos_token_id: the model declares ", tokens.size(),
+                         " ids, and the limit is ", kMaxStopTokens);
+}
+
+// What to look for in the reply to `prompt`.
+ReplyFormat FormatFor(const ApiRequest& request, const Prompt& prompt,
+                      ReplyFormat format) {
+  const auto* chat = std::get_if<ChatPrompt>(&prompt);
+  if (chat == nullptr) return {};
+  if (!chat->tools || !request.parse_tool_calls) {
+    format.tool_calls = ToolCallFormat::kNone;
+  }
+  return format;
+}
+
+}  // namespace
+
+Frontend::Frontend(FrontendOptions options, ModelConfig model)
+    : options_(std::move(options)),
+      model_(std::move(model)),
+      started_(std::chrono::system_clock::now()) {
+  if (options_.served_model_names.empty()) {
+    options_.served_model_names.push_back(options_.model_source);
+  }
+}
+
+Frontend::~Frontend() = default;
+
+absl::StatusOr<std::unique_ptr<Frontend>> Frontend::Create(
+    FrontendOptions options, const ModelConfig& model) {
+  if (std::count(options.api_keys.begin(), options.api_keys.end(), "") > 0) {
+    return InvalidArgument("--api-key: must not be empty");
+  }
+  std::unique_ptr<Frontend> self(new Frontend(std::move(options), model));
+  const FrontendOptions& flags = self->options_;
+  QUIRE_ASSIGN_OR_RETURN(self->defaults_, GenerationDefaults::Load(flags));
+  QUIRE_ASSIGN_OR_RETURN(self->tokenizer_, Tokenizer::Load(flags.model_dir));
+  QUIRE_RETURN_IF_ERROR(
+      CompleteEosTokens(model, *self->tokenizer_, self->defaults_.eos_tokens));
+  QUIRE_ASSIGN_OR_RETURN(self->encoder_,
+                         PromptEncoder::Create(flags, *self->tokenizer_));
+  QUIRE_ASSIGN_OR_RETURN(
+      self->reply_format_,
+      ReplyFormat::Choose(
+          self->encoder_->chat_template().source(/*with_tools=*/true),
+          flags.tool_call_parser, flags.reasoning_parser));
+  return self;
+}
+
+EngineObserver& Frontend::Observe(const SchedulerOptions& scheduler,
+                                  int num_replicas) {
+  scheduler_ = scheduler;
+  metrics_ = std::make_unique<Metrics>(options_.served_model_names.front(),
+                                       scheduler, num_replicas);
+  return *metrics_;
+}
+
+void Frontend::Attach(Engine& engine) { engine_ = &engine; }
+
+std::string_view Frontend::chat_template() const {
+  const ChatTemplate& chat_template = encoder_->chat_template();
+  return chat_template.status().ok() ? chat_template.source() : "";
+}
+
+absl::Status Frontend::Authenticate(std::string_view authorization) const {
+  if (options_.api_keys.empty()) return absl::OkStatus();
+  constexpr std::string_view kScheme = "Bearer ";
+  if (absl::StartsWithIgnoreCase(ToAbsl(authorization), ToAbsl(kScheme))) {
+    const std::string_view given = authorization.substr(kScheme.size());
+    for (const std::string& key : options_.api_keys) {
+      if (key.size() == given.size() &&
+          CRYPTO_memcmp(key.data(), given.data(), key.size()) == 0) {
+        return absl::OkStatus();
+      }
+    }
+  }
+  return absl::UnauthenticatedError(
+      "the API key is missing or wrong; send \"Authorization: Bearer KEY\"");
+}
+
+absl::Status Frontend::CheckStarted() const {
+  if (engine_ != nullptr) return absl::OkStatus();
+  return absl::UnavailableError("the model is still loading");
+}
+
+absl::Status Frontend::CheckLive() const {
+  QUIRE_RETURN_IF_ERROR(CheckStarted());
+  const absl::Status health = engine().Health();
+  return health.ok() ? health : absl::UnavailableError(health.message());
+}
+
+absl::Status Frontend::CheckReady() const {
+  QUIRE_RETURN_IF_ERROR(CheckLive());
+  if (engine().Ready()) return absl::OkStatus();
+  return absl::UnavailableError("the server is recovering or shutting down");
+}
+
+std::string Frontend::ScrapeMetrics() const {
+  return metrics_->Scrape(engine().Stats());
+}
+
+absl::StatusOr<std::string> Frontend::ResolveModel(
+    const std::string& name) const {
+  const std::vector<std::string>& names = options_.served_model_names;
+  if (name.empty() ||
+      std::find(names.begin(), names.end(), name) != names.end()) {
+    return names.front();
+  }
+  return absl::NotFoundError(Concat("model: '", Excerpt(name),
+                                    "' does not exist; this server has ",
+                                    absl::StrJoin(names, ", ")));
+}
+
+absl::StatusOr<std::unique_ptr<GenerationReader>> Frontend::Generate(
+    ApiRequest request, std::function<void()> wake) const {
+  QUIRE_ASSIGN_OR_RETURN(std::string model, ResolveModel(request.model));
+  if (request.id.empty()) request.id = RandomId("");
+  const ModelLimits limits{model_.vocab_size, scheduler_.max_model_len};
+  QUIRE_ASSIGN_OR_RETURN(const GenerationRequest common,
+                         ResolveOptions(request, defaults_, limits));
+
+  EncodeOptions encoding{request.names.prompt, request.add_special_tokens};
+  if (!request.truncate_prompt_tokens) {
+    encoding.max_tokens = limits.max_model_len;
+  }
+  std::vector<GenerationReader::Submission> submissions;
+  for (Prompt& prompt : request.prompts) {
+    const ReplyFormat format = FormatFor(request, prompt, reply_format_);
+    QUIRE_ASSIGN_OR_RETURN(EncodedPrompt encoded,
+                           encoder_->Encode(std::move(prompt), encoding));
+    GenerationReader::Submission& submission = submissions.emplace_back();
+    submission.request = common;
+    const size_t whole_length = encoded.tokens.size();
+    QUIRE_RETURN_IF_ERROR(ResolvePrompt(request, defaults_, limits,
+                                        std::move(encoded.tokens),
+                                        submission.request));
+    const std::vector<int32_t>& tokens = submission.request.prompt;
+    if (request.echo) {
+      submission.echo =
+          !encoded.text.empty() && tokens.size() == whole_length
+              ? encoded.text
+              : tokenizer_->Decode(tokens, /*skip_special_tokens=*/false);
+    }
+    if (format.reasoning || format.tool_calls != ToolCallFormat::kNone) {
+      for (int32_t i = 0; i < common.n; ++i) {
+        submission.parsers.emplace_back(format, encoded.text);
+      }
+    }
+  }
+
+  auto generation = std::make_unique<GenerationReader>(
+      engine(),
+      GenerationReader::Settings{
+          .id = request.id,
+          .model = std::move(model),
+          .n = common.n,
+          .stream = request.stream,
+          .parallel_tool_calls = request.parallel_tool_calls,
+          .include_reasoning = request.include_reasoning},
+      std::move(wake));
+  const absl::Status submitted = generation->Submit(std::move(submissions));
+  if (absl::IsResourceExhausted(submitted)) metrics_->CountRejection();
+  QUIRE_RETURN_IF_ERROR(submitted);
+  return generation;
+}
+
+absl::StatusOr<std::vector<int32_t>> Frontend::Tokenize(
+    const TokenizeRequest& request) const {
+  QUIRE_RETURN_IF_ERROR(ResolveModel(request.model).status());
+  QUIRE_ASSIGN_OR_RETURN(
+      EncodedPrompt encoded,
+      encoder_->Encode(request.prompt,
+                       {.add_special_tokens = request.add_special_tokens}));
+  return std::move(encoded.tokens);
+}
+
+absl::StatusOr<std::string> Frontend::Detokenize(
+    const DetokenizeRequest& request) const {
+  QUIRE_RETURN_IF_ERROR(ResolveModel(request.model).status());
+  QUIRE_RETURN_IF_ERROR(
+      CheckTokenIds(request.tokens_field, request.tokens,
+                    std::max(model_.vocab_size, tokenizer_->vocab_size())));
+  return tokenizer_->Decode(request.tokens, request.skip_special_tokens);
+}
+
+}  // namespace quire

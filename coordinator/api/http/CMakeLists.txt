@@ -1,0 +1,1 @@
+quire_library(quire_http quire_api Boost::headers OpenSSL::SSL)

@@ -1,0 +1,96 @@
+#include "coordinator/api/prompt_encoder.h"
+
+#include <algorithm>
+#include <utility>
+#include <variant>
+
+#include "common/status.h"
+#include "coordinator/api/request/request_fields.h"
+#include "coordinator/text/strings.h"
+#include "nlohmann/json.hpp"
+
+namespace quire {
+namespace {
+
+absl::StatusOr<ChatContentFormat> ParseContentFormat(std::string_view name) {
+  if (name == "auto") return ChatContentFormat::kAuto;
+  if (name == "string") return ChatContentFormat::kString;
+  if (name == "openai") return ChatContentFormat::kParts;
+  return InvalidArgument(
+      "--chat-template-content-format: must be auto, string or openai, not ",
+      Excerpt(name));
+}
+
+}  // namespace
+
+PromptEncoder::PromptEncoder(const Tokenizer& tokenizer)
+    : tokenizer_(tokenizer) {
+  for (int32_t id = 0; id < tokenizer.vocab_size(); ++id) {
+    longest_token_bytes_ =
+        std::max(longest_token_bytes_, tokenizer.TokenSpelling(id).size());
+  }
+}
+
+absl::StatusOr<std::unique_ptr<PromptEncoder>> PromptEncoder::Create(
+    const FrontendOptions& options, const Tokenizer& tokenizer) {
+  auto encoder = std::make_unique<PromptEncoder>(tokenizer);
+  QUIRE_ASSIGN_OR_RETURN(
+      const ChatContentFormat format,
+      ParseContentFormat(options.chat_template_content_format));
+  QUIRE_ASSIGN_OR_RETURN(
+      encoder->chat_template_,
+      ChatTemplate::Create(tokenizer.config(), options.chat_template, format));
+  if (!options.default_chat_template_kwargs.empty()) {
+    QUIRE_ASSIGN_OR_RETURN(Json kwargs,
+                           ParseJsonObject(options.default_chat_template_kwargs,
+                                           "--default-chat-template-kwargs"));
+    encoder->default_kwargs_ = std::make_shared<Json>(std::move(kwargs));
+  }
+  return encoder;
+}
+
+absl::StatusOr<std::string> PromptEncoder::Render(
+    const ChatPrompt& chat) const {
+  ChatRenderOptions options{
+      .tools = chat.tools.get(),
+      .kwargs = chat.kwargs ? chat.kwargs.get() : default_kwargs_.get(),
+      .add_generation_prompt =
+          chat.add_generation_prompt.value_or(!chat.continue_final_message),
+      .continue_final_message = chat.continue_final_message};
+  Json merged;
+  if (chat.kwargs && default_kwargs_) {
+    merged = *default_kwargs_;
+    merged.update(*chat.kwargs);
+    options.kwargs = &merged;
+  }
+  return chat_template_->Render(*chat.messages, options);
+}
+
+absl::StatusOr<EncodedPrompt> PromptEncoder::Encode(
+    Prompt prompt, const EncodeOptions& options) const {
+  EncodedPrompt encoded;
+  if (auto* tokens = std::get_if<std::vector<int32_t>>(&prompt)) {
+    encoded.tokens = std::move(*tokens);
+    return encoded;
+  }
+  const auto* chat = std::get_if<ChatPrompt>(&prompt);
+  if (chat != nullptr) {
+    QUIRE_ASSIGN_OR_RETURN(encoded.text, Render(*chat));
+  } else {
+    encoded.text = std::move(std::get<std::string>(prompt));
+  }
+  if (options.max_tokens &&
+      encoded.text.size() > *options.max_tokens * longest_token_bytes_) {
+    return InvalidArgument(options.field,
+                           ": this model's maximum context length is ",
+                           *options.max_tokens, " tokens, which cannot hold ",
+                           encoded.text.size(), " bytes of text");
+  }
+  auto tokens = tokenizer_.Encode(
+      encoded.text, options.add_special_tokens.value_or(chat == nullptr));
+  if (!tokens.ok()) return Annotate(tokens.status(), options.field);
+  encoded.tokens = *std::move(tokens);
+  return encoded;
+}
+
+}  // namespace quire

@@ -1,0 +1,1 @@
+quire_library(quire_api_request quire_text)

@@ -1,0 +1,56 @@
+// The one validator: turns any protocol's request into the engine's.
+// An error's message starts with the field's name and a colon.
+
+#ifndef QUIRE_COORDINATOR_API_VALIDATION_H_
+#define QUIRE_COORDINATOR_API_VALIDATION_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "coordinator/api/generation_defaults.h"
+#include "coordinator/api/request/api_request.h"
+#include "coordinator/engine/request.h"
+
+namespace quire {
+
+inline constexpr int kMaxChoices = 1024;  // Prompts times n.
+inline constexpr size_t kMaxStopStrings = 64;
+inline constexpr size_t kMaxStopStringBytes = 1024;
+inline constexpr size_t kMaxRequestIdBytes = 256;
+inline constexpr size_t kMaxCacheSaltBytes = 1024;
+
+struct ModelLimits {
+  int32_t vocab_size = 0;
+  int32_t max_model_len = 0;
+};
+
+// The model's own end tokens share the device's list with the request's.
+size_t MaxStopTokenIds(const GenerationDefaults& defaults);
+
+absl::Status CheckTokenIds(std::string_view field, std::span<const int32_t> ids,
+                           int32_t vocab_size);
+
+// Each setting comes from `given`, or else from `defaults`, or else is neutral.
+absl::StatusOr<SamplingParams> ResolveSampling(const SamplingOptions& given,
+                                               const SamplingOptions& defaults);
+
+// Checks what is common to the request's prompts. The result lacks the prompt,
+// the token limits and the seed.
+absl::StatusOr<GenerationRequest> ResolveOptions(
+    const ApiRequest& request, const GenerationDefaults& defaults,
+    ModelLimits limits);
+
+// Completes a copy of ResolveOptions's result with one prompt.
+absl::Status ResolvePrompt(const ApiRequest& request,
+                           const GenerationDefaults& defaults,
+                           ModelLimits limits, std::vector<int32_t> prompt,
+                           GenerationRequest& resolved);
+
+}  // namespace quire
+
+#endif  // QUIRE_COORDINATOR_API_VALIDATION_H_

@@ -174,6 +174,18 @@ __device__ __forceinline__ void LoadTile3d(
       : "memory");
 }
 
+__device__ __forceinline__ void LoadTile4d(
+    uint32_t destination, const CUtensorMap& map, int4 at, uint32_t barrier,
+    Eviction eviction = Eviction::kNormal) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::"
+      "bytes.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(
+          destination),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier),
+      "l"(static_cast<uint64_t>(eviction))
+      : "memory");
+}
+
 // Fills the same place, and signals the same barrier, in each block of a mask.
 __device__ __forceinline__ void MulticastTile(uint32_t destination,
                                               const CUtensorMap& map, int col,
@@ -193,6 +205,15 @@ __device__ __forceinline__ void PrefetchTile(const CUtensorMap& map, int col,
   asm volatile(
       "cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
       "r"(col), "r"(row)
+      : "memory");
+}
+
+__device__ __forceinline__ void PrefetchTile4d(const CUtensorMap& map,
+                                               int4 at) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::
+          "l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
       : "memory");
 }
 

@@ -47,42 +47,52 @@ __device__ __forceinline__ void WgmmaWait() {
 template <int kCount>
 __device__ __forceinline__ void PinRegisters(float (&values)[kCount]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 #define QUIRE_NAMES_8 "%0, %1, %2, %3"
-#define QUIRE_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define QUIRE_NAMES_32 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define QUIRE_NAMES_64                                                     \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, " \
-  "%30, %31"
-#define QUIRE_NAMES_128                                                    \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, " \
-  "%30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, " \
-  "%44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, " \
-  "%58, %59, %60, %61, %62, %63"
+#define QUIRE_NAMES_16 QUIRE_NAMES_8 ", %4, %5, %6, %7"
+#define QUIRE_NAMES_32 QUIRE_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define QUIRE_NAMES_64                                                      \
+  QUIRE_NAMES_32                                                            \
+      ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, " \
+      "%29, %30, %31"
+#define QUIRE_NAMES_96                                                      \
+  QUIRE_NAMES_64                                                            \
+      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, " \
+      "%45, %46, %47"
+#define QUIRE_NAMES_128                                                     \
+  QUIRE_NAMES_96                                                            \
+      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, " \
+      "%61, %62, %63"
+#define QUIRE_NAMES_160                                                     \
+  QUIRE_NAMES_128                                                           \
+      ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, " \
+      "%77, %78, %79"
+#define QUIRE_NAMES_192                                                     \
+  QUIRE_NAMES_160                                                           \
+      ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, " \
+      "%93, %94, %95"
+#define QUIRE_NAMES_224                                                        \
+  QUIRE_NAMES_192                                                              \
+      ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, " \
+      "%108, %109, %110, %111"
 #define QUIRE_NAMES_256                                                      \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "   \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, "   \
-  "%30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, "   \
-  "%44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, "   \
-  "%58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71, "   \
-  "%72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, "   \
-  "%86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, "   \
-  "%100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
-  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, " \
-  "%124, %125, %126, %127"
+  QUIRE_NAMES_224                                                            \
+      ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, " \
+      "%123, %124, %125, %126, %127"
 
 #define QUIRE_SUMS_8(i) \
   "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
 #define QUIRE_SUMS_16(i) QUIRE_SUMS_8(i), QUIRE_SUMS_8((i) + 4)
 #define QUIRE_SUMS_32(i) QUIRE_SUMS_16(i), QUIRE_SUMS_16((i) + 8)
 #define QUIRE_SUMS_64(i) QUIRE_SUMS_32(i), QUIRE_SUMS_32((i) + 16)
-#define QUIRE_SUMS_128(i) QUIRE_SUMS_64(i), QUIRE_SUMS_64((i) + 32)
-#define QUIRE_SUMS_256(i) QUIRE_SUMS_128(i), QUIRE_SUMS_128((i) + 64)
+#define QUIRE_SUMS_96(i) QUIRE_SUMS_64(i), QUIRE_SUMS_32((i) + 32)
+#define QUIRE_SUMS_128(i) QUIRE_SUMS_96(i), QUIRE_SUMS_32((i) + 48)
+#define QUIRE_SUMS_160(i) QUIRE_SUMS_128(i), QUIRE_SUMS_32((i) + 64)
+#define QUIRE_SUMS_192(i) QUIRE_SUMS_160(i), QUIRE_SUMS_32((i) + 80)
+#define QUIRE_SUMS_224(i) QUIRE_SUMS_192(i), QUIRE_SUMS_32((i) + 96)
+#define QUIRE_SUMS_256(i) QUIRE_SUMS_224(i), QUIRE_SUMS_32((i) + 112)
 
 // Wgmma(d, a, b, accumulate) starts d = a * b, or d += a * b. `a` is a
 // descriptor or a fragment in registers. The rows of `b` in shared memory are
@@ -121,7 +131,11 @@ QUIRE_DEFINE_WGMMA(8, "%4", "%5", "%6", "%7", "%8", "%9", "%10")
 QUIRE_DEFINE_WGMMA(16, "%8", "%9", "%10", "%11", "%12", "%13", "%14")
 QUIRE_DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
 QUIRE_DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
+QUIRE_DEFINE_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
 QUIRE_DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
+QUIRE_DEFINE_WGMMA(160, "%80", "%81", "%82", "%83", "%84", "%85", "%86")
+QUIRE_DEFINE_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
+QUIRE_DEFINE_WGMMA(224, "%112", "%113", "%114", "%115", "%116", "%117", "%118")
 QUIRE_DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
 
 }  // namespace quire::cuda

@@ -1,0 +1,5 @@
+if(NOT QUIRE_HAS_CUDA)
+  return()
+endif()
+add_executable(matmul_bench main.cc step_chain.cc tuner.cc)
+target_link_libraries(matmul_bench PRIVATE quire_cuda_layers quire_kernel_testing)

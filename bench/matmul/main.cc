@@ -1,0 +1,99 @@
+// Times the dense ops of a step, beside the same ops over cuBLAS.
+
+#include <cstdio>
+#include <string_view>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "bench/matmul/step_chain.h"
+#include "bench/matmul/tuner.h"
+#include "common/status.h"
+#include "kernels/cuda/layers/cuda_layer_ops.h"
+
+namespace quire::cuda {
+namespace {
+
+constexpr ModelShape kModels[] = {
+    {"Qwen3-8B", 36, 4096, 12288, 32, 8, 128, 151936},
+    {"Qwen3-0.6B", 28, 1024, 3072, 16, 8, 128, 151936},
+    {"Llama-3.2-3B", 28, 3072, 8192, 24, 8, 128, 128256},
+    {"SmolLM2-135M", 30, 576, 1536, 9, 3, 64, 49152},
+};
+
+void Compare(CudaDevice& device, const StepChain& chain,
+             const std::vector<int>& row_counts) {
+  const auto ours = OrDie(CreateLayerOps(device));
+  const auto blas = OrDie(CreateLayerOps(
+      device, [](const auto&, const auto&) { return std::nullopt; }));
+  std::printf("%s, in ms\n%6s | %30s | %s\n", chain.model().name, "",
+              "products alone", "with norm, RoPE and activation");
+  std::printf("%6s | %7s %7s %6s %7s | %7s %7s %6s %7s\n", "rows", "Quire",
+              "cuBLAS", "TB/s", "TFLOP/s", "Quire", "cuBLAS", "TB/s",
+              "TFLOP/s");
+  for (const int rows : row_counts) {
+    const int runs = rows <= StepChain::kMaxHeadTokens ? 5 : 1;
+    const double bytes = 2.0 * chain.Parameters(rows);
+    std::printf("%6d", rows);
+    for (const auto queue :
+         {&StepChain::QueueProducts, &StepChain::QueueStep}) {
+      const auto time = [&](LayerOps& ops) {
+        return TimeGraph(device, runs, [&] { (chain.*queue)(ops, rows); });
+      };
+      const double seconds = time(*ours);
+      std::printf(" | %7.3f %7.3f %6.2f %7.0f", seconds * 1e3,
+                  time(*blas) * 1e3, bytes / seconds / 1e12,
+                  bytes * rows / seconds / 1e12);
+    }
+    std::printf("\n");
+  }
+}
+
+int Usage() {
+  std::fprintf(stderr,
+               "Usage: matmul_bench MODEL [ROWS...] [--tune ROWS...]\nModels:");
+  for (const ModelShape& model : kModels)
+    std::fprintf(stderr, " %s", model.name);
+  std::fprintf(stderr, "\nROWS are from 1 to %d.\n", StepChain::kMaxTokens);
+  return 2;
+}
+
+int Main(const std::vector<std::string_view>& args) {
+  const ModelShape* model = nullptr;
+  for (const ModelShape& known : kModels) {
+    if (!args.empty() && args[0] == known.name) model = &known;
+  }
+  if (model == nullptr) return Usage();
+  std::vector<int> compared;
+  std::vector<int> tuned;
+  std::vector<int>* list = &compared;
+  for (size_t i = 1; i < args.size(); ++i) {
+    int rows = 0;
+    if (args[i] == "--tune") {
+      list = &tuned;
+    } else if (absl::SimpleAtoi(ToAbsl(args[i]), &rows) && rows >= 1 &&
+               rows <= StepChain::kMaxTokens) {
+      list->push_back(rows);
+    } else {
+      return Usage();
+    }
+  }
+  if (args.size() == 1) compared = {1, 8, 16, 32, 64, 128, 256, 2048, 8192};
+
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  const auto device = OrDie(CudaDevice::Create(0));
+  std::printf("%s\n", device->name().c_str());
+  const StepChain chain(*device, *model);
+  if (!compared.empty()) Compare(*device, chain, compared);
+  if (!tuned.empty()) {
+    Tuner tuner(*device, chain);
+    for (const int rows : tuned) tuner.Tune(rows);
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace quire::cuda
+
+int main(int argc, char** argv) {
+  return quire::cuda::Main({argv + 1, argv + argc});
+}

@@ -1,0 +1,171 @@
+#include "bench/matmul/step_chain.h"
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+#include <numeric>
+
+#include "kernels/single_rank.h"
+
+namespace quire::cuda {
+namespace {
+
+constexpr int kBlockSize = 16;
+
+int Count(const ModelShape& model, int projection) {
+  return projection == kHead ? 1 : model.layers;
+}
+
+}  // namespace
+
+StepChain::StepChain(CudaDevice& device, const ModelShape& model)
+    : model_(model) {
+  uint64_t seed = 0;
+  const auto random = [&](int rows, int cols, float scale = 1,
+                          DType dtype = DType::kBFloat16) {
+    Buffer buffer = OrDie(device.Allocate(SizeOf(dtype) * rows * cols));
+    const Matrix matrix{buffer.get(), dtype, rows, cols, cols};
+    device.FillRandom(matrix, scale, ++seed);
+    return DeviceMatrix{matrix, buffer};
+  };
+  for (int i = 0; i < kNumProjections; ++i) {
+    const MatmulShape shape = Shape(static_cast<Projection>(i), 1);
+    weights_[i] = random(Count(model, i) * shape.rows, shape.depth,
+                         std::sqrt(3.0F / shape.depth));
+    products_[i] = i == kHead
+                       ? random(kMaxHeadTokens, shape.rows, 1, DType::kFloat32)
+                       : random(kMaxTokens, shape.rows);
+  }
+  residual_ = random(kMaxTokens, model.hidden);
+  normed_ = random(kMaxTokens, model.hidden);
+  queries_ = random(kMaxTokens, model.query_heads * model.head_dim);
+  gated_ = random(kMaxTokens, model.mlp);
+  norm_weights_ =
+      random(kNumProjections * model.layers, model.hidden, 2, DType::kFloat32);
+  rope_table_ = random(kMaxTokens, model.head_dim, 1, DType::kFloat32);
+  keys_ = random(kMaxTokens, model.kv_heads * model.head_dim);
+  values_ = random(kMaxTokens, model.kv_heads * model.head_dim);
+  std::vector<int32_t> counting(kMaxTokens);
+  std::iota(counting.begin(), counting.end(), 0);
+  counting_ = {device, counting};
+}
+
+MatmulShape StepChain::Shape(Projection projection, int tokens) const {
+  const ModelShape& m = model_;
+  switch (projection) {
+    case kQkv:
+      return {MatmulUse::kHeads, tokens,
+              (m.query_heads + 2 * m.kv_heads) * m.head_dim, m.hidden,
+              m.head_dim};
+    case kOutput:
+      return {MatmulUse::kNorm, tokens, m.hidden, m.query_heads * m.head_dim};
+    case kGateUp:
+      return {MatmulUse::kGate, tokens, 2 * m.mlp, m.hidden};
+    case kDown:
+      return {MatmulUse::kNorm, tokens, m.hidden, m.mlp};
+    default:
+      return {MatmulUse::kStore, tokens, m.vocabulary, m.hidden};
+  }
+}
+
+int64_t StepChain::Parameters(int tokens) const {
+  int64_t count = 0;
+  for (int i = 0; i < (tokens <= kMaxHeadTokens ? kHead + 1 : kHead); ++i) {
+    count += int64_t{weights_[i].rows} * weights_[i].cols;
+  }
+  return count;
+}
+
+Linear StepChain::Weight(Projection projection, int layer) const {
+  const int rows = products_[projection].cols;
+  return {
+      weights_[projection].Rows(projection == kHead ? 0 : layer * rows, rows)};
+}
+
+Matrix StepChain::Input(Projection projection, int tokens) const {
+  if (projection == kOutput) return queries_.Top(tokens);
+  return (projection == kDown ? gated_ : normed_).Top(tokens);
+}
+
+Matrix StepChain::Product(Projection projection, int tokens) const {
+  return products_[projection].Top(tokens);
+}
+
+void StepChain::QueueOp(LayerOps& ops, Projection projection, int layer,
+                        int tokens) const {
+  const Matrix x = Input(projection, tokens);
+  const Linear linear = Weight(projection, layer);
+  const Matrix product = Product(projection, tokens);
+  const Norm norm{
+      norm_weights_.Row<float>(layer * kNumProjections + projection), 1e-6F};
+  if (projection == kQkv) {
+    ops.ProjectQkv(x, linear,
+                   {.qkv = product,
+                    .query_norm = norm,
+                    .key_norm = norm,
+                    .rope = {rope_table_.Row<float>(0), model_.head_dim},
+                    .positions = counting_.data(),
+                    .cache_indices = counting_.data(),
+                    .queries = queries_.Top(tokens),
+                    .cache = {keys_.data, values_.data, DType::kBFloat16,
+                              kMaxTokens / kBlockSize, model_.kv_heads,
+                              kBlockSize, model_.head_dim}});
+  } else if (projection == kGateUp) {
+    ops.ProjectGated(
+        {x, linear, Activation::kSilu, product, gated_.Top(tokens)});
+  } else if (projection == kHead) {
+    ops.Project(x, linear, product);
+  } else {
+    SingleRank alone;
+    ops.ProjectAddRmsNorm(
+        x, linear, alone,
+        {product, residual_.Top(tokens), norm, normed_.Top(tokens)});
+  }
+}
+
+void StepChain::QueueLayers(LayerOps& ops, int layers, int tokens) const {
+  ops.Embed({.tokens = counting_.data(),
+             .table = weights_[kHead],
+             .out = residual_.Top(tokens)});
+  ops.RmsNorm(residual_.Top(tokens), {norm_weights_.Row<float>(kHead), 1e-6F},
+              normed_.Top(tokens));
+  for (int layer = 0; layer < layers; ++layer) {
+    for (const Projection projection : {kQkv, kOutput, kGateUp, kDown}) {
+      QueueOp(ops, projection, layer, tokens);
+    }
+  }
+}
+
+void StepChain::QueueStep(LayerOps& ops, int tokens) const {
+  QueueLayers(ops, model_.layers, tokens);
+  if (tokens <= kMaxHeadTokens) QueueOp(ops, kHead, 0, tokens);
+}
+
+void StepChain::QueueProducts(LayerOps& ops, int tokens) const {
+  for (int layer = 0; layer < model_.layers; ++layer) {
+    for (const Projection projection : {kQkv, kOutput, kGateUp, kDown}) {
+      ops.Project(Input(projection, tokens), Weight(projection, layer),
+                  Product(projection, tokens));
+    }
+  }
+  if (tokens <= kMaxHeadTokens) QueueOp(ops, kHead, 0, tokens);
+}
+
+double TimeGraph(Device& device, int runs,
+                 const std::function<void()>& queue_work) {
+  const std::unique_ptr<Graph> graph = OrDie(device.Capture(queue_work));
+  std::vector<std::unique_ptr<Event>> ends(runs + 1);
+  for (auto& end : ends) end = device.CreateEvent();
+  for (const auto& end : ends) {
+    graph->Launch();
+    end->Record();
+  }
+  OrDie(device.Synchronize());
+  std::vector<double> seconds(runs);
+  for (int i = 0; i < runs; ++i)
+    seconds[i] = ends[i + 1]->SecondsSince(*ends[i]);
+  std::ranges::sort(seconds);
+  return seconds[(runs - 1) / 2];
+}
+
+}  // namespace quire::cuda

@@ -1,0 +1,79 @@
+#ifndef QUIRE_BENCH_MATMUL_STEP_CHAIN_H_
+#define QUIRE_BENCH_MATMUL_STEP_CHAIN_H_
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "kernels/cuda/device/cuda_device.h"
+#include "kernels/cuda/layers/matmul_plan.h"
+#include "kernels/layer_ops.h"
+#include "tests/kernels/support/device_data.h"
+
+namespace quire::cuda {
+
+struct ModelShape {
+  const char* name;
+  int layers;
+  int hidden;
+  int mlp;
+  int query_heads;
+  int kv_heads;
+  int head_dim;
+  int vocabulary;
+};
+
+enum Projection { kQkv, kOutput, kGateUp, kDown, kHead, kNumProjections };
+inline constexpr std::array kProjectionNames = {"qkv", "output", "gate_up",
+                                                "down", "head"};
+
+// The dense ops of a model's step, over distinct random weights. Attention is
+// left out: the output projection reads the queries.
+class StepChain {
+ public:
+  static constexpr int kMaxTokens = 8192;
+  // Larger steps are prefills, which send few rows to the head.
+  static constexpr int kMaxHeadTokens = 256;
+
+  StepChain(CudaDevice& device, const ModelShape& model);
+
+  const ModelShape& model() const { return model_; }
+  MatmulShape Shape(Projection projection, int tokens) const;
+  // Weights that a step multiplies by.
+  int64_t Parameters(int tokens) const;
+
+  // One projection, with the norm, RoPE or activation that follows it.
+  void QueueOp(LayerOps& ops, Projection projection, int layer,
+               int tokens) const;
+  void QueueLayers(LayerOps& ops, int layers, int tokens) const;
+  void QueueStep(LayerOps& ops, int tokens) const;
+  // A step's matrix products and nothing else.
+  void QueueProducts(LayerOps& ops, int tokens) const;
+
+ private:
+  Linear Weight(Projection projection, int layer) const;
+  Matrix Input(Projection projection, int tokens) const;
+  Matrix Product(Projection projection, int tokens) const;
+
+  ModelShape model_;
+  std::array<DeviceMatrix, kNumProjections> weights_;  // All layers, stacked.
+  std::array<DeviceMatrix, kNumProjections> products_;
+  DeviceMatrix residual_;
+  DeviceMatrix normed_;
+  DeviceMatrix queries_;
+  DeviceMatrix gated_;
+  DeviceMatrix norm_weights_;
+  DeviceMatrix rope_table_;
+  DeviceMatrix keys_;
+  DeviceMatrix values_;
+  DeviceArray<int32_t> counting_;  // 0, 1, 2...
+};
+
+// The median time of `runs` replays of a graph, after one to warm up.
+double TimeGraph(Device& device, int runs,
+                 const std::function<void()>& queue_work);
+
+}  // namespace quire::cuda
+
+#endif  // QUIRE_BENCH_MATMUL_STEP_CHAIN_H_

@@ -1,0 +1,40 @@
+#ifndef QUIRE_BENCH_MATMUL_TUNER_H_
+#define QUIRE_BENCH_MATMUL_TUNER_H_
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "bench/matmul/step_chain.h"
+
+namespace quire::cuda {
+
+// Searches for plans that beat PlanMatmul's, one projection and one setting at
+// a time, and prints what it measures. Small steps are timed as whole layers,
+// since a plan changes how its neighbours overlap.
+class Tuner {
+ public:
+  Tuner(CudaDevice& device, const StepChain& chain);
+
+  void Tune(int tokens);
+
+ private:
+  using Choice = std::optional<MatmulPlan>;
+
+  double Microseconds(Projection projection);
+  std::vector<Choice> Tilings(Projection projection) const;
+  void KeepBest(Projection projection, const std::vector<Choice>& choices);
+  void TuneSettings(Projection projection);
+  void TuneSettingsTogether();
+
+  CudaDevice& device_;
+  const StepChain& chain_;
+  std::unique_ptr<LayerOps> ops_;  // Follows `choices_`.
+  std::array<Choice, kNumProjections> choices_;
+  int tokens_ = 0;
+};
+
+}  // namespace quire::cuda
+
+#endif  // QUIRE_BENCH_MATMUL_TUNER_H_

@@ -1,0 +1,49 @@
+#ifndef QUIRE_KERNELS_CUDA_LAYERS_BLAS_H_
+#define QUIRE_KERNELS_CUDA_LAYERS_BLAS_H_
+
+#include <cublasLt.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <thread>
+
+#include "kernels/cuda/device/cuda_device.h"
+#include "kernels/matrix.h"
+
+namespace quire::cuda {
+
+// Matrix products through cuBLASLt. The library starts on a thread of its own,
+// while the caller loads weights.
+class Blas {
+ public:
+  Blas(CudaDevice& device, std::span<std::byte> workspace);
+  Blas(const Blas&) = delete;
+  Blas& operator=(const Blas&) = delete;
+  ~Blas();
+
+  // out = x * weight^T, in bfloat16 or float32.
+  void Multiply(const Matrix& x, const Matrix& weight, const Matrix& out);
+
+ private:
+  struct Problem;
+
+  void Start(int device_id);
+  cublasStatus_t Choose(Problem& problem, cublasLtMatmulAlgo_t& algorithm);
+  cublasStatus_t Run(const Matrix& x, const Matrix& weight, const Matrix& out);
+
+  CudaDevice& device_;
+  std::span<std::byte> workspace_;
+  // The starter's until it has been joined.
+  cublasLtHandle_t handle_ = nullptr;
+  cublasStatus_t start_status_ = CUBLAS_STATUS_SUCCESS;
+  std::thread starter_;
+  // By sizes, strides and output type.
+  std::map<std::array<int64_t, 7>, cublasLtMatmulAlgo_t> algorithms_;
+};
+
+}  // namespace quire::cuda
+
+#endif  // QUIRE_KERNELS_CUDA_LAYERS_BLAS_H_

@@ -1,0 +1,126 @@
+#include "kernels/cuda/layers/cuda_layer_ops.h"
+
+#include <utility>
+
+#include "common/status.h"
+#include "kernels/cuda/layers/blas.h"
+#include "kernels/cuda/layers/matmul.h"
+#include "kernels/cuda/layers/row_ops.h"
+
+namespace quire::cuda {
+namespace {
+
+class CudaLayerOps final : public LayerOps {
+ public:
+  CudaLayerOps(CudaDevice& device, MatmulPlanner planner, Buffer workspace)
+      : device_(device),
+        planner_(std::move(planner)),
+        workspace_(std::move(workspace)),
+        blas_(device, {static_cast<std::byte*>(workspace_.get()),
+                       kMatmulWorkspaceBytes}) {}
+
+  void Embed(const EmbedArgs& args) override {
+    GatherScaledRows(device_, args);
+  }
+
+  void GatherRows(const Matrix& x, const int32_t* indices,
+                  const Matrix& out) override {
+    GatherScaledRows(device_, {.tokens = indices, .table = x, .out = out});
+  }
+
+  void RmsNorm(const Matrix& x, const Norm& norm, const Matrix& out) override {
+    NormalizeRows(device_, {x}, {.norm = norm, .out = out});
+  }
+
+  void AddRmsNorm(const AddRmsNormArgs& args) override {
+    NormalizeRows(device_, {args.branch}, args);
+  }
+
+  void QkNormRopeStore(const QkNormRopeStoreArgs& args) override {
+    RotateAndStoreHeads(device_, {args.qkv}, args);
+  }
+
+  void Project(const Matrix& x, const Linear& linear,
+               const Matrix& out) override {
+    if (x.rows == 0) return;
+    const Addends product =
+        Multiply(Plan(MatmulUse::kStore, x, linear), x, linear, out);
+    if (product.parts > 1 || product.bias != nullptr) {
+      SumAddends(device_, product, out);
+    }
+  }
+
+  void ProjectGated(const GatedLinearArgs& args) override {
+    if (args.x.rows == 0) return;
+    const auto plan = Plan(MatmulUse::kGate, args.x, args.gate_up);
+    if (plan && plan->splits == 1) {
+      MatmulAndGate(device_, *plan, args);
+    } else {
+      ApplyGate(device_, Multiply(plan, args.x, args.gate_up, args.scratch),
+                args.activation, args.out);
+    }
+  }
+
+  void ProjectQkv(const Matrix& x, const Linear& linear,
+                  const QkNormRopeStoreArgs& args) override {
+    if (x.rows == 0) return;
+    const auto plan = Plan(MatmulUse::kHeads, x, linear, args.cache.head_dim);
+    if (plan && plan->fuse_heads) {
+      MatmulAndStoreHeads(device_, *plan, x, linear, args);
+    } else {
+      RotateAndStoreHeads(device_, Multiply(plan, x, linear, args.qkv), args);
+    }
+  }
+
+  void ProjectAddRmsNorm(const Matrix& x, const Linear& linear,
+                         Communicator& communicator,
+                         const AddRmsNormArgs& args) override {
+    if (communicator.size() > 1) {
+      LayerOps::ProjectAddRmsNorm(x, linear, communicator, args);
+    } else if (x.rows > 0) {
+      const auto plan = Plan(MatmulUse::kNorm, x, linear);
+      NormalizeRows(device_, Multiply(plan, x, linear, args.branch), args);
+    }
+  }
+
+ private:
+  std::optional<MatmulPlan> Plan(MatmulUse use, const Matrix& x,
+                                 const Linear& linear, int head_dim = 0) const {
+    return planner_({use, x.rows, linear.weight.rows, x.cols, head_dim},
+                    device_.traits());
+  }
+
+  // Leaves the product in `out`, or its parts in the workspace.
+  Addends Multiply(const std::optional<MatmulPlan>& plan, const Matrix& x,
+                   const Linear& linear, const Matrix& out) {
+    if (!plan) {
+      blas_.Multiply(x, linear.weight, out);
+      return {.matrix = out, .bias = linear.bias};
+    }
+    if (plan->splits == 1) {
+      Matmul(device_, *plan, x, linear, out);
+      return {.matrix = out};
+    }
+    const int cols = linear.weight.rows;
+    const Matrix part{workspace_.get(), DType::kFloat32, x.rows, cols, cols};
+    Matmul(device_, *plan, x, {.weight = linear.weight}, part);
+    return {.matrix = part, .parts = plan->splits, .bias = linear.bias};
+  }
+
+  CudaDevice& device_;
+  MatmulPlanner planner_;
+  Buffer workspace_;
+  Blas blas_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<LayerOps>> CreateLayerOps(
+    CudaDevice& device, MatmulPlanner planner) {
+  QUIRE_ASSIGN_OR_RETURN(Buffer workspace,
+                         device.Allocate(kMatmulWorkspaceBytes));
+  return std::make_unique<CudaLayerOps>(device, std::move(planner),
+                                        std::move(workspace));
+}
+
+}  // namespace quire::cuda

@@ -1,0 +1,144 @@
+// QkNormRopeStore for one octet of one head. Neighbouring lanes hold a head,
+// whose size is a power of two, and whole warps call Finish together.
+
+#ifndef QUIRE_KERNELS_CUDA_LAYERS_HEADS_CUH_
+#define QUIRE_KERNELS_CUDA_LAYERS_HEADS_CUH_
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/layers/octet.cuh"
+#include "kernels/layer_ops.h"
+
+namespace quire::cuda {
+
+// What depends on the head alone, so can be read before earlier kernels end.
+struct HeadRole {
+  enum Kind { kQuery, kKey, kValue };
+
+  Kind kind = kValue;
+  int index = 0;  // Among the heads of its kind.
+  float epsilon = 0;
+  Octet norm_weight;
+
+  __device__ __forceinline__ void Load(const QkNormRopeStoreArgs& args,
+                                       int head, int channel) {
+    const int kv_head = head - args.queries.cols / args.cache.head_dim;
+    const int value_head = kv_head - args.cache.num_heads;
+    kind = kv_head < 0 ? kQuery : value_head < 0 ? kKey : kValue;
+    index = kv_head < 0 ? head : value_head < 0 ? kv_head : value_head;
+    const Norm norm = kind == kQuery ? args.query_norm : args.key_norm;
+    epsilon = norm.epsilon;
+    if (norm.weight != nullptr) norm_weight = LoadOctet(norm.weight + channel);
+  }
+};
+
+// What depends on the token alone.
+class TokenRotation {
+ public:
+  __device__ __forceinline__ void Load(const QkNormRopeStoreArgs& args, int row,
+                                       int channel) {
+    const Rope& rope = args.rope;
+    const int half = rope.dim / 2;
+    const int rotated = channel - rope.first_channel;
+    row_ = row;
+    channel_ = channel;
+    cache_index_ = args.cache_indices[row];
+    rotates_ = rotated >= 0 && rotated < rope.dim;
+    to_partner_ = (rotated < half ? half : -half) / kOctet;
+    if (!rotates_) return;
+    const float* angles = rope.table + int64_t{args.positions[row]} * rope.dim;
+    // An interleaved octet uses four angles: one half of the octet loaded.
+    const int first = rope.interleaved ? rotated / 2 / kOctet * kOctet
+                      : rotated < half ? rotated
+                                       : rotated - half;
+    cos_ = LoadOctet(angles + first);
+    sin_ = LoadOctet(angles + half + first);
+  }
+
+  __device__ __forceinline__ void Finish(const QkNormRopeStoreArgs& args,
+                                         const HeadRole& role, Octet values,
+                                         bool store) const {
+    if (args.key_norm.weight != nullptr) {
+      Normalize(role, args.cache.head_dim, values);
+    }
+    const Octet turned = args.rope.interleaved
+                             ? RotatePairs(values, args.rope.first_channel)
+                             : RotateHalves(values);
+    if (rotates_ && role.kind != HeadRole::kValue) values = turned;
+    if (!store) return;
+    const KvCache& cache = args.cache;
+    if (role.kind == HeadRole::kQuery) {
+      StoreOctet(args.queries.Row<uint16_t>(row_) +
+                     role.index * cache.head_dim + channel_,
+                 values);
+    } else if (cache_index_ >= 0) {
+      void* pool = role.kind == HeadRole::kKey ? cache.keys : cache.values;
+      const int64_t offset =
+          cache.Offset(cache_index_ / cache.block_size, role.index,
+                       cache_index_ % cache.block_size);
+      StoreOctet(static_cast<uint16_t*>(pool) + offset + channel_, values);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static void Normalize(const HeadRole& role,
+                                                   int head_dim,
+                                                   Octet& values) {
+    float squares = values.SumOfSquares();
+#pragma unroll
+    for (int offset = 1; offset < kWarpSize; offset *= 2) {
+      if (offset * kOctet < head_dim) {
+        squares += __shfl_xor_sync(kAllLanes, squares, offset);
+      }
+    }
+    if (role.kind == HeadRole::kValue) return;
+    const float scale = rsqrtf(__fdividef(squares, head_dim) + role.epsilon);
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      values.at[i] *= scale * role.norm_weight.at[i];
+    }
+  }
+
+  __device__ __forceinline__ Octet RotateHalves(const Octet& values) const {
+    const int partner = threadIdx.x % kWarpSize + to_partner_;
+    const float sign = to_partner_ > 0 ? -1.0F : 1.0F;
+    Octet turned;
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      const float other = __shfl_sync(kAllLanes, values.at[i], partner);
+      turned.at[i] = values.at[i] * cos_.at[i] + sign * other * sin_.at[i];
+    }
+    return turned;
+  }
+
+  __device__ __forceinline__ Octet RotatePairs(const Octet& values,
+                                               int first_channel) const {
+    const bool upper = ((channel_ - first_channel) & kOctet) != 0;
+    Octet turned;
+#pragma unroll
+    for (int i = 0; i < kOctet / 2; ++i) {
+      const float cos = upper ? cos_.at[i + kOctet / 2] : cos_.at[i];
+      const float sin = upper ? sin_.at[i + kOctet / 2] : sin_.at[i];
+      const float even = values.at[2 * i];
+      const float odd = values.at[2 * i + 1];
+      turned.at[2 * i] = even * cos - odd * sin;
+      turned.at[2 * i + 1] = odd * cos + even * sin;
+    }
+    return turned;
+  }
+
+  int row_ = 0;
+  int channel_ = 0;
+  int cache_index_ = 0;
+  int to_partner_ = 0;  // In lanes.
+  bool rotates_ = false;
+  Octet cos_;
+  Octet sin_;
+};
+
+}  // namespace quire::cuda
+
+#endif  // QUIRE_KERNELS_CUDA_LAYERS_HEADS_CUH_

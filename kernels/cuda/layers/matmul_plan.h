@@ -1,0 +1,94 @@
+// How the Hopper kernel divides a projection. "Tokens" are the rows of the
+// input and output, and "rows" those of the weight.
+
+#ifndef QUIRE_KERNELS_CUDA_LAYERS_MATMUL_PLAN_H_
+#define QUIRE_KERNELS_CUDA_LAYERS_MATMUL_PLAN_H_
+
+#include <array>
+#include <cstdint>
+#include <optional>
+
+#include "kernels/cuda/device/cuda_device.h"
+
+namespace quire::cuda {
+
+// The kernel is compiled for these.
+inline constexpr std::array kTokenTiles = {8,   16,  32,  64,  96,
+                                           128, 160, 192, 224, 256};
+inline constexpr int kMaxFusedHeadTokens = 64;
+inline constexpr int kWarpRows = 16;
+inline constexpr int kWarpgroupRows = 64;
+inline constexpr int kMaxTileRows = 3 * kWarpgroupRows;
+inline constexpr int kPanelRowBytes = 128;
+inline constexpr int kMaxStages = 32;
+// For partial sums, or for cuBLAS.
+inline constexpr int64_t kMatmulWorkspaceBytes = 32 << 20;
+
+// What is done with the product.
+enum class MatmulUse : uint8_t { kStore, kGate, kNorm, kHeads };
+
+struct MatmulShape {
+  MatmulUse use = MatmulUse::kStore;
+  int tokens = 0;
+  int rows = 0;
+  int depth = 0;     // The length of each sum.
+  int head_dim = 0;  // For kHeads.
+
+  bool operator==(const MatmulShape&) const = default;
+};
+
+struct MatmulPlan {
+  int tile_tokens = 0;  // One of kTokenTiles.
+  int tile_rows = 0;    // A multiple of kWarpRows.
+  // The blocks that share each sum. The next kernel adds their parts.
+  int splits = 1;
+  // The ring in shared memory has `stages` of `panels`, each 64 terms deep.
+  int panels = 1;
+  int stages = 0;
+  // Stages beyond the ring to bring into L2 while earlier kernels run.
+  int prefetch_stages = 0;
+  // Whether pairs of blocks share their loads of the input.
+  bool multicast = false;
+  // Whether the splits of a head form a cluster, which adds and finishes it.
+  bool fuse_heads = false;
+  // Whether the next kernel may start with this one, not after its last load.
+  bool early_successor = false;
+
+  bool operator==(const MatmulPlan&) const = default;
+  constexpr int warpgroups() const {
+    return (tile_rows + kWarpgroupRows - 1) / kWarpgroupRows;
+  }
+  constexpr int panel_bytes() const {
+    return (tile_rows + tile_tokens) * kPanelRowBytes;
+  }
+  // A warpgroup reads 64 rows even where the tile has fewer.
+  constexpr int ring_bytes() const {
+    const int overrun = warpgroups() * kWarpgroupRows - tile_rows - tile_tokens;
+    return stages * panels * panel_bytes() +
+           (overrun > 0 ? overrun * kPanelRowBytes : 0);
+  }
+  // Where a cluster gathers a head. Padding spreads tokens over the banks.
+  constexpr int exchange_stride() const { return tile_rows + 4; }
+  constexpr int exchange_bytes() const {
+    return fuse_heads ? tile_tokens * exchange_stride() * 4 : 0;
+  }
+  constexpr int shared_bytes() const {
+    return ring_bytes() + exchange_bytes() + 2 * stages * 8;
+  }
+};
+
+// Whether the kernel can run `shape` in this way.
+bool IsValidPlan(const MatmulShape& shape, const MatmulPlan& plan,
+                 const DeviceTraits& traits);
+
+// Gives `plan` as many stages as it can use within `shared_bytes`.
+MatmulPlan WithRing(const MatmulShape& shape, MatmulPlan plan,
+                    int shared_bytes);
+
+// The fastest plan, or none where cuBLAS is faster or the kernel does not fit.
+std::optional<MatmulPlan> PlanMatmul(const MatmulShape& shape,
+                                     const DeviceTraits& traits);
+
+}  // namespace quire::cuda
+
+#endif  // QUIRE_KERNELS_CUDA_LAYERS_MATMUL_PLAN_H_

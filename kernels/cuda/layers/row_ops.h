@@ -1,0 +1,39 @@
+// The kernels that work on one row at a time.
+
+#ifndef QUIRE_KERNELS_CUDA_LAYERS_ROW_OPS_H_
+#define QUIRE_KERNELS_CUDA_LAYERS_ROW_OPS_H_
+
+#include "kernels/cuda/device/cuda_device.h"
+#include "kernels/layer_ops.h"
+
+namespace quire::cuda {
+
+// A projection that the kernel which reads it has yet to finish. It is `matrix`
+// in bfloat16, or the sum of `parts` float32 matrices that follow each other;
+// plus the bias in either case.
+struct Addends {
+  Matrix matrix;
+  int parts = 1;
+  const float* bias = nullptr;
+};
+
+// With no `args.tokens`, row i of the table goes to row i.
+void GatherScaledRows(CudaDevice& device, const EmbedArgs& args);
+
+// `out` is bfloat16 or float32, and may be `in.matrix`.
+void SumAddends(CudaDevice& device, const Addends& in, const Matrix& out);
+
+void ApplyGate(CudaDevice& device, const Addends& gate_up,
+               Activation activation, const Matrix& out);
+
+// Reads `branch` in place of `args.branch`. The residual is optional.
+void NormalizeRows(CudaDevice& device, const Addends& branch,
+                   const AddRmsNormArgs& args);
+
+// Reads `qkv` in place of `args.qkv`.
+void RotateAndStoreHeads(CudaDevice& device, const Addends& qkv,
+                         const QkNormRopeStoreArgs& args);
+
+}  // namespace quire::cuda
+
+#endif  // QUIRE_KERNELS_CUDA_LAYERS_ROW_OPS_H_

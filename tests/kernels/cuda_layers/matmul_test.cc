@@ -1,0 +1,159 @@
+// The Hopper kernel under every kind of plan, and the planner.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "kernels/cuda/layers/cuda_layer_ops.h"
+#include "kernels/cuda/layers/matmul_plan.h"
+#include "kernels/single_rank.h"
+#include "tests/kernels/cuda_layers/layer_runs.h"
+#include "tests/kernels/support/cuda_test.h"
+
+namespace quire::cuda {
+namespace {
+
+// Not a whole number of panels.
+constexpr int kDepth = 584;
+
+class MatmulTest : public CudaTest {
+ protected:
+  void SetUp() override {
+    CudaTest::SetUp();
+    if (IsSkipped()) return;
+    if (!gpu().traits().hopper) GTEST_SKIP() << "The GPU is not a Hopper.";
+    ops_ = OrDie(CreateLayerOps(
+        gpu(), [this](const MatmulShape& shape, const DeviceTraits& traits) {
+          EXPECT_TRUE(IsValidPlan(shape, plan_, traits));
+          return plan_;
+        }));
+  }
+
+  ::testing::AssertionResult Matches(const MatmulPlan& plan,
+                                     Tolerance tolerance, const LayerRun& run) {
+    plan_ = plan;
+    return MatchesCpu(gpu(), *ops_, tolerance, run)
+           << " with tiles of " << plan.tile_rows << " x " << plan.tile_tokens
+           << " in " << plan.splits << " splits";
+  }
+
+  ::testing::AssertionResult ProductsMatch(const MatmulPlan& plan, int tokens,
+                                           int rows, int depth = kDepth) {
+    return Matches(plan, kOneRounding, [&](LayerOps& ops, Operands& make) {
+      SingleRank alone;
+      const Matrix x = make.Input(tokens, depth);
+      const Linear linear = make.Weights(rows, depth, plan.panels > 1);
+      ops.Project(x, linear, make.Output(tokens, rows));
+      ops.Project(x, linear, make.FloatOutput(tokens, rows));
+      ops.ProjectGated({x, linear, Activation::kSilu,
+                        make.Scratch(tokens, rows),
+                        make.Output(tokens, rows / 2)});
+      if (plan.splits == 1) return;
+      ops.ProjectAddRmsNorm(x, linear, alone,
+                            make.Residual(make.Scratch(tokens, rows)));
+    });
+  }
+
+ private:
+  MatmulPlan plan_;
+  std::unique_ptr<LayerOps> ops_;
+};
+
+TEST_F(MatmulTest, EveryTileSize) {
+  for (const int tile_tokens : kTokenTiles) {
+    for (const int tile_rows : {16, 96, tile_tokens == 224 ? 128 : 192}) {
+      EXPECT_TRUE(ProductsMatch(
+          {.tile_tokens = tile_tokens, .tile_rows = tile_rows, .stages = 3},
+          tile_tokens - 3, 208));
+    }
+  }
+}
+
+TEST_F(MatmulTest, SplitsPanelsAndPrefetch) {
+  for (const int splits : {1, 2, 3, 5}) {
+    EXPECT_TRUE(ProductsMatch({.tile_tokens = 16,
+                               .tile_rows = 48,
+                               .splits = splits,
+                               .panels = 2,
+                               .stages = 2,
+                               .prefetch_stages = 2,
+                               .early_successor = true},
+                              21, 208));
+  }
+}
+
+TEST_F(MatmulTest, SeveralRoundsAndBands) {
+  EXPECT_TRUE(
+      ProductsMatch({.tile_tokens = 8, .tile_rows = 16, .stages = 3}, 85, 464));
+}
+
+TEST_F(MatmulTest, Multicast) {
+  for (const int tile_tokens : {16, 96, 256}) {
+    const bool small = tile_tokens == 16;
+    EXPECT_TRUE(ProductsMatch({.tile_tokens = tile_tokens,
+                               .tile_rows = small ? 16 : 128,
+                               .splits = small ? 2 : 1,
+                               .stages = 3,
+                               .multicast = true},
+                              261, 336));
+  }
+}
+
+TEST_F(MatmulTest, HeadsFinishedInACluster) {
+  for (const int head_dim : {64, 128}) {
+    for (const int tokens : {1, 13, 32, 61}) {
+      for (const int splits : {1, 2, 4, 8}) {
+        const HeadLayout layout{2, 1, head_dim, splits != 2, {.dim = head_dim}};
+        const MatmulPlan plan{
+            .tile_tokens = *std::ranges::lower_bound(kTokenTiles, tokens),
+            .tile_rows = head_dim,
+            .splits = splits,
+            .stages = 2,
+            .fuse_heads = true};
+        EXPECT_TRUE(
+            Matches(plan, kOneRounding, [&](LayerOps& ops, Operands& make) {
+              const Matrix x = make.Input(tokens, kDepth);
+              const Linear linear =
+                  make.Weights(layout.cols(), kDepth, !layout.norm);
+              ops.ProjectQkv(
+                  x, linear,
+                  make.Heads(make.Scratch(tokens, layout.cols()), layout));
+            }));
+      }
+    }
+  }
+}
+
+constexpr DeviceTraits kH100{
+    .num_sms = 132, .max_shared_bytes = 227 << 10, .hopper = true};
+
+TEST(PlanMatmulTest, GivesOnlyValidPlans) {
+  int planned = 0;
+  for (const MatmulUse use : {MatmulUse::kStore, MatmulUse::kGate,
+                              MatmulUse::kNorm, MatmulUse::kHeads}) {
+    for (const int tokens : {1, 9, 33, 64, 65, 200, 256, 257, 1088, 20000}) {
+      for (const int rows : {8, 64, 576, 4096, 24576, 151936}) {
+        for (const int depth : {8, 64, 576, 12288}) {
+          const MatmulShape shape{use, tokens, rows, depth, 64};
+          if (const auto plan = PlanMatmul(shape, kH100)) {
+            ++planned;
+            EXPECT_TRUE(IsValidPlan(shape, *plan, kH100));
+          }
+        }
+      }
+    }
+  }
+  EXPECT_GT(planned, 0);
+}
+
+TEST(PlanMatmulTest, LeavesOtherDevicesToCublas) {
+  const MatmulShape shape{MatmulUse::kStore, 1, 4096, 4096};
+  DeviceTraits traits = kH100;
+  EXPECT_TRUE(PlanMatmul(shape, traits).has_value());
+  traits.hopper = false;
+  EXPECT_FALSE(PlanMatmul(shape, traits).has_value());
+}
+
+}  // namespace
+}  // namespace quire::cuda

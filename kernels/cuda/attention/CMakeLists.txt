@@ -1,0 +1,1 @@
+quire_library(quire_cuda_attention quire_cuda_device)

@@ -1,0 +1,53 @@
+// Asynchronous copies of 16-byte chunks from global to shared memory.
+
+#ifndef QUIRE_KERNELS_CUDA_ATTENTION_ASYNC_COPY_CUH_
+#define QUIRE_KERNELS_CUDA_ATTENTION_ASYNC_COPY_CUH_
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace quire::cuda::attention {
+
+inline constexpr int kChunkElements = 8;
+
+__device__ __forceinline__ uint32_t SharedOffset(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Data that is read once should be the first to leave L2.
+__device__ __forceinline__ uint64_t CachePolicy(bool read_once) {
+  uint64_t policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// Writes zeros, and reads nothing, unless `valid`.
+__device__ __forceinline__ void CopyChunk(uint4* destination,
+                                          const void* source, bool valid,
+                                          uint64_t policy) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+      :
+      : "r"(SharedOffset(destination)), "l"(source), "r"(valid ? 16 : 0),
+        "l"(policy)
+      : "memory");
+}
+
+__device__ __forceinline__ void CommitCopies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all of this thread's groups but the last kPending.
+template <int kPending>
+__device__ __forceinline__ void WaitForCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace quire::cuda::attention
+
+#endif  // QUIRE_KERNELS_CUDA_ATTENTION_ASYNC_COPY_CUH_

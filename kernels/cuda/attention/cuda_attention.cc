@@ -1,0 +1,208 @@
+#include "kernels/cuda/attention/cuda_attention.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <numbers>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "common/integer_math.h"
+#include "common/status.h"
+#include "kernels/cuda/attention/decode.h"
+#include "kernels/cuda/attention/prefill.h"
+#include "kernels/cuda/attention/problem.h"
+
+namespace quire::cuda {
+namespace attention {
+namespace {
+
+constexpr int kMinBlockSize = 16;
+constexpr int kMaxWorkersPerSm = 2;
+
+int Knob(const char* name, int fallback) {
+  const char* text = std::getenv(name);
+  return text == nullptr ? fallback : std::atoi(text);
+}
+
+absl::Status Validate(const AttentionSpec& spec) {
+  if (spec.head_dim != 64 && spec.head_dim != 128 && spec.head_dim != 256) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("CUDA attention serves head_dim 64, 128 and 256, not ",
+                     spec.head_dim, "; use --device cpu for this model"));
+  }
+  if (spec.block_size < kMinBlockSize ||
+      !std::has_single_bit(static_cast<unsigned>(spec.block_size))) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("on a GPU, --block-size must be a power of two from ",
+                     kMinBlockSize, " up, not ", spec.block_size));
+  }
+  if (spec.num_kv_heads <= 0 || spec.num_heads <= 0 ||
+      spec.num_heads % spec.num_kv_heads != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(spec.num_heads, " query heads cannot share ",
+                     spec.num_kv_heads, " KV heads evenly"));
+  }
+  if (!(spec.scale > 0)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the attention scale must be positive, not ", spec.scale));
+  }
+  return absl::OkStatus();
+}
+
+Geometry GeometryOf(const AttentionSpec& spec) {
+  const int group = spec.num_heads / spec.num_kv_heads;
+  return {
+      .num_kv_heads = spec.num_kv_heads,
+      .head_dim = spec.head_dim,
+      .group = group,
+      .group_inverse = (uint64_t{1} << 32) / group + 1,
+      .block_shift = std::countr_zero(static_cast<unsigned>(spec.block_size)),
+      .window = spec.window > 0 ? std::min(spec.window, kNoWindow) : kNoWindow,
+      .causal = spec.causal};
+}
+
+class CudaAttention final : public Attention {
+ public:
+  CudaAttention(CudaDevice& device, const AttentionSpec& spec)
+      : device_(device), spec_(spec), geometry_(GeometryOf(spec)) {}
+
+  absl::Status AllocateScratch() {
+    const int64_t workers = device_.traits().num_sms * kMaxWorkersPerSm;
+    const int tiles = MaxRowTiles(spec_.max_sequences, spec_.max_tokens);
+    QUIRE_RETURN_IF_ERROR(Allocate(decode_.runs, workers));
+    QUIRE_RETURN_IF_ERROR(Allocate(decode_.starts, spec_.max_sequences));
+    QUIRE_RETURN_IF_ERROR(Allocate(
+        decode_.mailboxes, workers * kMaxUnitRows * spec_.head_dim / 4));
+    QUIRE_RETURN_IF_ERROR(Allocate(prefill_.tiles, tiles));
+    QUIRE_RETURN_IF_ERROR(Allocate(prefill_.unsorted, tiles));
+    QUIRE_RETURN_IF_ERROR(Allocate(prefill_.costs, tiles));
+    return Allocate(prefill_.starts, spec_.max_sequences);
+  }
+
+  void Plan(const SlotTable& /*slots*/, const Batch& batch) override {
+    if (batch.shape.num_sequences > spec_.max_sequences ||
+        batch.shape.num_tokens > spec_.max_tokens) {
+      device_.Fail(absl::InternalError(absl::StrCat(
+          "attention was sized for ", spec_.max_sequences, " sequences and ",
+          spec_.max_tokens, " tokens, but given ", batch.shape.num_sequences,
+          " and ", batch.shape.num_tokens)));
+      return;
+    }
+    const auto [decode, prefill] = Divide(batch);
+    if (decode.num_sequences > 0) PlanDecode(device_, geometry_, decode);
+    if (prefill.num_sequences > 0) PlanPrefill(device_, geometry_, prefill);
+  }
+
+  void Run(const SlotTable& slots, const Batch& batch, const Matrix& queries,
+           const KvCache& cache, const Matrix& out) override {
+    const Problem problem{
+        .geometry = geometry_,
+        .scale_log2 = spec_.scale * std::numbers::log2e_v<float>,
+        .queries = queries.Row<Element>(0),
+        .query_stride = queries.stride,
+        .out = out.Row<Element>(0),
+        .out_stride = out.stride,
+        .keys = static_cast<const Element*>(cache.keys),
+        .values = static_cast<const Element*>(cache.values),
+        .cache_rows =
+            int64_t{cache.num_blocks} * cache.num_heads * cache.block_size,
+        .blocks = slots.blocks,
+        .max_blocks = slots.max_blocks};
+    const auto [decode, prefill] = Divide(batch);
+    if (decode.num_sequences > 0) RunDecode(device_, problem, decode);
+    if (prefill.num_sequences == 0) return;
+    if (device_.traits().hopper && spec_.head_dim <= 128 && variant_ >= 0) {
+      RunHopperPrefill(device_, problem, prefill);
+    } else {
+      RunPrefill(device_, problem, prefill);
+    }
+  }
+
+ private:
+  template <typename T>
+  absl::Status Allocate(T*& array, int64_t count) {
+    QUIRE_ASSIGN_OR_RETURN(Buffer buffer, device_.Allocate(count * sizeof(T)));
+    array = static_cast<T*>(buffer.get());
+    scratch_.push_back(std::move(buffer));
+    return absl::OkStatus();
+  }
+
+  int MaxRowTiles(int num_sequences, int num_tokens) const {
+    return num_tokens * geometry_.group / kPrefillRows + num_sequences;
+  }
+
+  // Gives the leading sequences to one kernel, and the rest to the other.
+  std::pair<DecodePlan, PrefillPlan> Divide(const Batch& batch) const {
+    const BatchShape& shape = batch.shape;
+    const int num_long = shape.num_sequences - shape.num_short_sequences;
+    PrefillPlan prefill = prefill_;
+    prefill.max_tiles =
+        std::min(MaxRowTiles(num_long, shape.num_tokens),
+                 num_long * CeilDiv(shape.max_long_query * geometry_.group,
+                                    kPrefillRows));
+    prefill.variant = variant_;
+    // A small chunk alone cannot fill the GPU unless its context is split.
+    if (spec_.form == AttentionForm::kAuto && shape.num_short_sequences == 0 &&
+        prefill.max_tiles * spec_.num_kv_heads * 3 < device_.traits().num_sms &&
+        small_chunks_) {
+      return {DecodePlanFor(batch, num_long, shape.max_long_query), {}};
+    }
+    prefill.spans = batch.spans + shape.num_short_sequences;
+    prefill.num_sequences = num_long;
+    return {
+        DecodePlanFor(batch, shape.num_short_sequences, shape.max_short_query),
+        prefill};
+  }
+
+  DecodePlan DecodePlanFor(const Batch& batch, int num_sequences,
+                           int max_query) const {
+    const int num_sms = device_.traits().num_sms;
+    const int rows = max_query * geometry_.group;
+    const int few_rows = MinUnitRows(spec_.head_dim);
+    const bool split = spec_.form == AttentionForm::kSplit;
+    DecodePlan plan = decode_;
+    plan.spans = batch.spans;
+    plan.num_sequences = num_sequences;
+    plan.unit_rows = rows <= few_rows || narrow_ ? few_rows : kMaxUnitRows;
+    plan.num_workers = num_sms * workers_per_sm_;
+    plan.form = spec_.form;
+    plan.min_run = split ? 1 : min_run_;
+    plan.merge_cost =
+        split ? 0 : std::min(rows, plan.unit_rows) * merge_cost_ / 6400.0F;
+    plan.evict_first = evict_first_ && rows <= plan.unit_rows;
+    return plan;
+  }
+
+  CudaDevice& device_;
+  const AttentionSpec spec_;
+  const Geometry geometry_;
+  const int workers_per_sm_ = Knob("QA_WORKERS", 1);
+  const int min_run_ = Knob("QA_MIN_RUN", 2);
+  const int merge_cost_ = Knob("QA_MERGE", 70);
+  const bool evict_first_ = Knob("QA_EVICT", 1) != 0;
+  const bool narrow_ = Knob("QA_NARROW", 0) != 0;
+  const bool small_chunks_ = Knob("QA_SMALL", 1) != 0;
+  const int variant_ = Knob("QA_VARIANT", 0);
+  std::vector<Buffer> scratch_;
+  // These hold only the scratch pointers.
+  DecodePlan decode_;
+  PrefillPlan prefill_;
+};
+
+}  // namespace
+}  // namespace attention
+
+absl::StatusOr<std::unique_ptr<Attention>> CreateAttention(
+    CudaDevice& device, const AttentionSpec& spec) {
+  QUIRE_RETURN_IF_ERROR(attention::Validate(spec));
+  auto result = std::make_unique<attention::CudaAttention>(device, spec);
+  QUIRE_RETURN_IF_ERROR(result->AllocateScratch());
+  return result;
+}
+
+}  // namespace quire::cuda

@@ -1,0 +1,114 @@
+// Prefill on mma.sync, for every GPU. Each warp has 16 of a tile's rows.
+
+#include <cstdint>
+
+#include "common/integer_math.h"
+#include "kernels/cuda/attention/async_copy.cuh"
+#include "kernels/cuda/attention/prefill.h"
+#include "kernels/cuda/attention/warp_attention.cuh"
+#include "kernels/cuda/device/launch.cuh"
+
+namespace quire::cuda::attention {
+namespace {
+
+constexpr int kWarps = kPrefillRows / kWarpRows;
+constexpr int kThreads = kWarps * kWarpSize;
+// Three stages take at most 96 KB, which sm_86 and sm_89 allow.
+constexpr int kStages = 3;
+constexpr int TileKeys(int head_dim) { return head_dim > 128 ? 32 : 64; }
+
+template <int kDim>
+__device__ __forceinline__ void StoreRows(const Problem& problem,
+                                          const SequenceSpan& span, int kv_head,
+                                          int first_row,
+                                          const WarpAttention<kDim>& warp) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float factor = __fdividef(1, warp.softmax.RowSum(half));
+    const int row = first_row + LaneRow(half);
+    if (row >= problem.geometry.NumRows(span)) continue;
+    auto* pairs = reinterpret_cast<uint32_t*>(
+        problem.out +
+        problem.geometry.RowOffset(span, kv_head, row, problem.out_stride));
+#pragma unroll
+    for (int i = 0; i < kDim / 2; i += 4) {
+      pairs[i + Lane() % 4] = PackPair(warp.out[i + 2 * half] * factor,
+                                       warp.out[i + 2 * half + 1] * factor);
+    }
+  }
+}
+
+template <int kDim>
+__global__ void __launch_bounds__(kThreads, kDim == 64 ? 2 : 1)
+    PrefillKernel(const __grid_constant__ Problem problem,
+                  const RowTile* tiles) {
+  constexpr int kKeys = TileKeys(kDim);
+  constexpr int kSlabKeys = kKeys / kWarps;
+  extern __shared__ __align__(128) uint4 memory[];
+  auto* stages = reinterpret_cast<KvTile<kDim, kKeys>*>(memory);
+  const Geometry& geometry = problem.geometry;
+  AllowNextKernel();
+  WaitForEarlierKernels();
+  const RowTile tile = tiles[blockIdx.x / geometry.num_kv_heads];
+  if (tile.keys.end == 0) return;
+  const int kv_head = blockIdx.x % geometry.num_kv_heads;
+  const int warp = threadIdx.x / kWarpSize;
+  const int first_row = tile.first_row + warp * kWarpRows;
+  const int first_key = tile.keys.begin / kKeys * kKeys;
+  const int num_steps = CeilDiv(tile.keys.end - first_key, kKeys);
+  const uint64_t policy = CachePolicy(/*read_once=*/false);
+
+  int slab_key = first_key + warp * kSlabKeys;
+  int block = *problem.BlockOf(tile.span, slab_key);
+  const auto fetch = [&](int step) {
+    if (step < num_steps) {
+      stages[step % kStages].template Fetch<kSlabKeys>(
+          problem, warp * kSlabKeys,
+          geometry.CacheRow(block, kv_head, slab_key),
+          tile.span.context - slab_key, policy, [](int) { return true; });
+      slab_key += kKeys;
+      block = *problem.BlockOf(tile.span, slab_key);
+    }
+    CommitCopies();
+  };
+
+  WarpAttention<kDim> attention;
+  attention.LoadQueries(problem, tile.span, kv_head, first_row);
+  attention.Reset();
+  for (int step = 0; step < kStages - 1; ++step) fetch(step);
+  for (int step = 0; step < num_steps; ++step) {
+    WaitForCopies<kStages - 2>();
+    __syncthreads();
+    fetch(step + kStages - 1);
+    attention.template Attend<kKeys>(stages[step % kStages], 0,
+                                     first_key + step * kKeys,
+                                     problem.scale_log2);
+  }
+  StoreRows(problem, tile.span, kv_head, first_row, attention);
+}
+
+template <int kDim>
+void LaunchPrefill(CudaDevice& device, const Problem& problem,
+                   const PrefillPlan& plan) {
+  Launch(device, "PrefillAttention", PrefillKernel<kDim>,
+         {.grid = plan.max_tiles * problem.geometry.num_kv_heads,
+          .block = kThreads,
+          .shared_bytes = kStages * sizeof(KvTile<kDim, TileKeys(kDim)>)},
+         problem, plan.tiles);
+}
+
+}  // namespace
+
+void RunPrefill(CudaDevice& device, const Problem& problem,
+                const PrefillPlan& plan) {
+  switch (problem.geometry.head_dim) {
+    case 64:
+      return LaunchPrefill<64>(device, problem, plan);
+    case 128:
+      return LaunchPrefill<128>(device, problem, plan);
+    default:
+      return LaunchPrefill<256>(device, problem, plan);
+  }
+}
+
+}  // namespace quire::cuda::attention

@@ -1,0 +1,44 @@
+// Attention for sequences with many query rows, which arithmetic limits. A
+// piece of work is one KV head of one tile of packed rows.
+
+#ifndef QUIRE_KERNELS_CUDA_ATTENTION_PREFILL_H_
+#define QUIRE_KERNELS_CUDA_ATTENTION_PREFILL_H_
+
+#include <cstdint>
+
+#include "kernels/batch.h"
+#include "kernels/cuda/attention/problem.h"
+#include "kernels/cuda/device/cuda_device.h"
+
+namespace quire::cuda::attention {
+
+inline constexpr int kPrefillRows = 128;
+
+struct alignas(16) RowTile {
+  SequenceSpan span;
+  int first_row = 0;
+  KeyRange keys;  // That any of its rows sees. Empty in a surplus tile.
+};
+
+struct PrefillPlan {
+  const SequenceSpan* spans = nullptr;
+  int num_sequences = 0;
+  int max_tiles = 0;         // The host's bound on the live tiles.
+  RowTile* tiles = nullptr;  // [max_tiles]; those with the most keys first
+  // Scratch for planning.
+  RowTile* unsorted = nullptr;  // [max_tiles]
+  int32_t* costs = nullptr;     // [max_tiles]
+  int32_t* starts = nullptr;    // [sequences]
+  int variant = 0;
+};
+
+void PlanPrefill(CudaDevice& device, const Geometry& geometry,
+                 const PrefillPlan& plan);
+void RunPrefill(CudaDevice& device, const Problem& problem,
+                const PrefillPlan& plan);
+void RunHopperPrefill(CudaDevice& device, const Problem& problem,
+                      const PrefillPlan& plan);
+
+}  // namespace quire::cuda::attention
+
+#endif  // QUIRE_KERNELS_CUDA_ATTENTION_PREFILL_H_

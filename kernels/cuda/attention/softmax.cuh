@@ -1,0 +1,153 @@
+// Online softmax over tensor-core accumulators.
+//
+// mma and wgmma lay them out alike. A warp holds 16 rows. Lane 4g + c holds, of
+// every 8 columns, the columns 2c and 2c + 1 of row g and then of row g + 8.
+
+#ifndef QUIRE_KERNELS_CUDA_ATTENTION_SOFTMAX_CUH_
+#define QUIRE_KERNELS_CUDA_ATTENTION_SOFTMAX_CUH_
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/cuda/attention/problem.h"
+#include "kernels/cuda/device/launch.cuh"
+
+namespace quire::cuda::attention {
+
+inline constexpr int kWarpRows = 16;
+// Finite, so that a row that has seen no key yet gives zeros and not NaN.
+inline constexpr float kLowestScore = -1e30F;
+
+__device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
+// The warp's row for `half` 0 or 1 of this lane's values.
+__device__ __forceinline__ int LaneRow(int half) {
+  return Lane() / 4 + 8 * half;
+}
+constexpr int HalfOf(int index) { return index / 2 % 2; }
+
+__device__ __forceinline__ float Exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ __forceinline__ uint32_t PackPair(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Each four of `pairs` are the A operand for 16 keys.
+template <int kCount>
+__device__ __forceinline__ void PackWeights(const float (&weights)[kCount],
+                                            uint32_t (&pairs)[kCount / 2]) {
+#pragma unroll
+  for (int i = 0; i < kCount / 2; ++i) {
+    pairs[i] = PackPair(weights[2 * i], weights[2 * i + 1]);
+  }
+}
+
+// An initialiser can compile to a loop, which would move the array to memory.
+template <int kCount>
+__device__ __forceinline__ void Clear(float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = 0;
+}
+
+template <int kCount>
+__device__ __forceinline__ void ScaleRows(float (&values)[kCount],
+                                          const float (&factors)[2]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] *= factors[HalfOf(i)];
+}
+
+// Which keys a warp's rows see.
+class RowMask {
+ public:
+  RowMask() = default;
+  __device__ RowMask(const Geometry& geometry, const SequenceSpan& span,
+                     int first_row)
+      : shared_(geometry.KeysOfAll(span, first_row, kWarpRows)),
+        own_{geometry.KeysOf(span, first_row + LaneRow(0)),
+             geometry.KeysOf(span, first_row + LaneRow(1))} {}
+
+  // Replaces hidden scores, which may be NaN.
+  template <int kCount>
+  __device__ __forceinline__ void Apply(float (&scores)[kCount],
+                                        int first_key) const {
+    if (first_key >= shared_.begin && first_key + 2 * kCount <= shared_.end) {
+      return;
+    }
+    const int lane_key = first_key + Lane() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const KeyRange& keys = own_[HalfOf(i)];
+      const int column = i / 4 * 8 + i % 2;
+      if (column < keys.begin - lane_key || column >= keys.end - lane_key) {
+        scores[i] = -INFINITY;
+      }
+    }
+  }
+
+ private:
+  KeyRange shared_;
+  KeyRange own_[2];
+};
+
+struct OnlineSoftmax {
+  float peak[2] = {kLowestScore, kLowestScore};  // Scaled; what is subtracted.
+  float sum[2] = {0, 0};                         // Of this lane's columns.
+
+  // Turns scores into weights. Returns whether earlier output must be scaled by
+  // `factors`. Scores may pass the peak by kSlack before it moves, which makes
+  // that rare.
+  template <int kSlack, int kCount>
+  __device__ __forceinline__ bool Update(float (&scores)[kCount], float scale,
+                                         float (&factors)[2]) {
+    float top[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float even = scores[2 * half];
+      float odd = scores[2 * half + 1];
+#pragma unroll
+      for (int i = 4 + 2 * half; i < kCount; i += 4) {
+        even = fmaxf(even, scores[i]);
+        odd = fmaxf(odd, scores[i + 1]);
+      }
+      top[half] = fmaxf(even, odd) * scale;
+    }
+    const bool moved =
+        kSlack == 0 || __any_sync(kAllLanes, top[0] > peak[0] + kSlack ||
+                                                 top[1] > peak[1] + kSlack);
+    if (moved) MovePeaks(top, factors);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] = Exp2(fmaf(scores[i], scale, -peak[HalfOf(i)]));
+      sum[HalfOf(i)] += scores[i];
+    }
+    return moved;
+  }
+
+  __device__ __forceinline__ float RowSum(int half) const {
+    const float pair = sum[half] + __shfl_xor_sync(kAllLanes, sum[half], 1);
+    return pair + __shfl_xor_sync(kAllLanes, pair, 2);
+  }
+
+ private:
+  __device__ __forceinline__ void MovePeaks(const float (&lane_top)[2],
+                                            float (&factors)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float top = fmaxf(lane_top[half], peak[half]);
+      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
+      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
+      factors[half] = Exp2(peak[half] - top);
+      sum[half] *= factors[half];
+      peak[half] = top;
+    }
+  }
+};
+
+}  // namespace quire::cuda::attention
+
+#endif  // QUIRE_KERNELS_CUDA_ATTENTION_SOFTMAX_CUH_

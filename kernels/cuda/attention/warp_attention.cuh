@@ -1,0 +1,148 @@
+// One warp's attention over tiles of keys in shared memory, on mma.sync.
+
+#ifndef QUIRE_KERNELS_CUDA_ATTENTION_WARP_ATTENTION_CUH_
+#define QUIRE_KERNELS_CUDA_ATTENTION_WARP_ATTENTION_CUH_
+
+#include <cstdint>
+
+#include "kernels/cuda/attention/async_copy.cuh"
+#include "kernels/cuda/attention/problem.h"
+#include "kernels/cuda/attention/softmax.cuh"
+
+namespace quire::cuda::attention {
+
+// kKeys keys and their values, as rows of 16-byte chunks.
+template <int kDim, int kKeys>
+struct KvTile {
+  static constexpr int kRowChunks = kDim / kChunkElements;
+
+  // Free of bank conflicts both for one chunk of eight rows (values) and for
+  // four chunks of two rows (keys).
+  static constexpr int At(int row, int chunk) {
+    return row * kRowChunks + (chunk ^ ((row & 1) << 2 | (row >> 1 & 3)));
+  }
+
+  // A warp starts to copy those of kRows rows of one page that `wanted` picks.
+  // Rows from `num_valid` on become zeros, since the cache may hold NaN there.
+  template <int kRows, typename Wanted>
+  __device__ __forceinline__ void Fetch(const Problem& problem, int first_row,
+                                        int64_t cache_row, int num_valid,
+                                        uint64_t policy, Wanted wanted) {
+    const int64_t source = cache_row * kDim + Lane() * kChunkElements;
+#pragma unroll
+    for (int i = 0; i < kRows * kRowChunks; i += kWarpSize) {
+      const int row = i / kRowChunks + Lane() / kRowChunks;
+      if (!wanted(row)) continue;
+      const int at = At(first_row + row, Lane() % kRowChunks);
+      CopyChunk(&keys[at], problem.keys + source + i * kChunkElements,
+                row < num_valid, policy);
+      CopyChunk(&values[at], problem.values + source + i * kChunkElements,
+                row < num_valid, policy);
+    }
+  }
+
+  uint4 keys[kKeys * kRowChunks];
+  uint4 values[kKeys * kRowChunks];
+};
+
+__device__ __forceinline__ void Mma(float* sums, const uint32_t* a, uint32_t b0,
+                                    uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, "
+      "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+__device__ __forceinline__ uint4 LoadTransposed(const uint4* row) {
+  uint4 parts;
+  asm volatile(
+      "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+      : "=r"(parts.x), "=r"(parts.y), "=r"(parts.z), "=r"(parts.w)
+      : "r"(SharedOffset(row))
+      : "memory");
+  return parts;
+}
+
+template <int kDim>
+class WarpAttention {
+ public:
+  // Takes 16 rows from `first_row` on. A dot product may take its channels in
+  // any order, so each lane reads whole chunks of both queries and keys.
+  __device__ __forceinline__ void LoadQueries(const Problem& problem,
+                                              const SequenceSpan& span,
+                                              int kv_head, int first_row) {
+    const Geometry& geometry = problem.geometry;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + LaneRow(half);
+      const auto* source = reinterpret_cast<const uint4*>(
+          problem.queries +
+          geometry.RowOffset(span, kv_head, row, problem.query_stride));
+#pragma unroll
+      for (int i = 0; i < kDim / 32; ++i) {
+        uint4 chunk = {};
+        if (row < geometry.NumRows(span)) chunk = source[4 * i + Lane() % 4];
+        queries_[8 * i + half] = chunk.x;
+        queries_[8 * i + half + 2] = chunk.y;
+        queries_[8 * i + half + 4] = chunk.z;
+        queries_[8 * i + half + 6] = chunk.w;
+      }
+    }
+    mask_ = RowMask(geometry, span, first_row);
+  }
+
+  __device__ __forceinline__ void Reset() {
+    softmax = {};
+    Clear(out);
+  }
+
+  // Attends to kCount of the tile's rows, the first of which is `first_key`.
+  template <int kCount, int kKeys>
+  __device__ __forceinline__ void Attend(const KvTile<kDim, kKeys>& tile,
+                                         int first_row, int first_key,
+                                         float scale) {
+    using Tile = KvTile<kDim, kKeys>;
+    const uint4* keys = tile.keys + first_row * Tile::kRowChunks;
+    const uint4* values = tile.values + first_row * Tile::kRowChunks;
+    float scores[kCount / 2];
+    Clear(scores);
+#pragma unroll
+    for (int i = 0; i < kDim / 32; ++i) {
+#pragma unroll
+      for (int key = 0; key < kCount; key += 8) {
+        const uint4 chunk = keys[key * Tile::kRowChunks +
+                                 Tile::At(Lane() / 4, 4 * i + Lane() % 4)];
+        Mma(&scores[key / 2], &queries_[8 * i], chunk.x, chunk.y);
+        Mma(&scores[key / 2], &queries_[8 * i + 4], chunk.z, chunk.w);
+      }
+    }
+    mask_.Apply(scores, first_key);
+    float factors[2];
+    softmax.Update<0>(scores, scale, factors);
+    ScaleRows(out, factors);
+    uint32_t weights[kCount / 4];
+    PackWeights(scores, weights);
+#pragma unroll
+    for (int key = 0; key < kCount; key += 16) {
+#pragma unroll
+      for (int i = 0; i < kDim / 16; ++i) {
+        const uint4 parts =
+            LoadTransposed(&values[key * Tile::kRowChunks +
+                                   Tile::At(Lane() % 16, 2 * i + Lane() / 16)]);
+        Mma(&out[8 * i], &weights[key / 4], parts.x, parts.y);
+        Mma(&out[8 * i + 4], &weights[key / 4], parts.z, parts.w);
+      }
+    }
+  }
+
+  OnlineSoftmax softmax;
+  float out[kDim / 2];  // Not yet divided by the sums.
+
+ private:
+  uint32_t queries_[kDim / 4];
+  RowMask mask_;
+};
+
+}  // namespace quire::cuda::attention
+
+#endif  // QUIRE_KERNELS_CUDA_ATTENTION_WARP_ATTENTION_CUH_

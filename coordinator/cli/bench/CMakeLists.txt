@@ -1,0 +1,1 @@
+quire_library(quire_bench quire_client)

@@ -1,0 +1,1 @@
+quire_library(quire_client quire_hub quire_inference_proto quire_text)

@@ -1,0 +1,1 @@
+quire_library(quire_serve quire_cli quire_cluster quire_engine quire_http quire_grpc)

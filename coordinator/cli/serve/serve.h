@@ -1,0 +1,15 @@
+#ifndef QUIRE_COORDINATOR_CLI_SERVE_SERVE_H_
+#define QUIRE_COORDINATOR_CLI_SERVE_SERVE_H_
+
+#include "absl/status/status.h"
+#include "coordinator/cli/flags.h"
+
+namespace quire {
+
+// Runs the coordinator until SIGTERM or SIGINT, or until every replica is lost.
+// Its only line on stdout says that it is ready, and where.
+absl::Status RunServe(const ServeFlags& flags);
+
+}  // namespace quire
+
+#endif  // QUIRE_COORDINATOR_CLI_SERVE_SERVE_H_

@@ -1,0 +1,213 @@
+#include "coordinator/cli/serve_plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "common/config_overrides.h"
+#include "common/drafter_config.h"
+#include "common/environment.h"
+#include "common/file.h"
+#include "common/hub/hub.h"
+#include "common/json_field.h"
+#include "common/status.h"
+#include "common/step.h"
+
+namespace quire {
+namespace {
+
+absl::Status CheckFlags(const ServeFlags& flags) {
+  if (flags.block_size != 0 &&
+      !std::has_single_bit(static_cast<uint32_t>(flags.block_size))) {
+    return InvalidArgument("--block-size must be a power of two, not ",
+                           flags.block_size);
+  }
+  return absl::OkStatus();
+}
+
+// How to stretch the model to `length`, where that is known.
+std::string SuggestScaling(const ServePlan& plan, int32_t length) {
+  const auto config = JsonField::ParseObject(plan.cluster.worker.config_json);
+  const JsonField rope =
+      (*config)["rope_scaling"].Or((*config)["rope_parameters"]);
+  const std::string type = rope["rope_type"].Or(rope["type"]).String("default");
+  if ((type != "default" && type != "yarn") ||
+      plan.model.model_type == "gemma3_text")
+    return "";
+  const int64_t original = rope["original_max_position_embeddings"]
+                               .Or((*config)["max_position_embeddings"])
+                               .Integer(1, INT32_MAX, plan.model.max_length);
+  return Concat(
+      R"(turn on YaRN with --hf-overrides '{"rope_scaling": {"rope_type": "yarn", "factor": )",
+      (length + original - 1) / original,
+      R"(, "original_max_position_embeddings": )", original,
+      "}}' (the model's card may advise other numbers), or ");
+}
+
+absl::Status PlanLength(int32_t length, ServePlan& plan) {
+  const int covered = plan.model.max_length;
+  plan.cluster.fit_max_model_len = length == 0;
+  plan.cluster.worker.max_model_len = length == 0 ? covered : length;
+  if (length > kMaxModelLength) {
+    return InvalidArgument("--max-model-len ", length,
+                           " is past Quire's limit of ", kMaxModelLength);
+  }
+  if (length <= covered) return absl::OkStatus();
+  const std::string problem =
+      Concat("--max-model-len ", length, " is past the ", covered,
+             " positions that the model's RoPE settings cover");
+  if (!IsEnvOn({"QUIRE_ALLOW_LONG_MAX_MODEL_LEN",
+                "VLLM_ALLOW_LONG_MAX_MODEL_LEN"})) {
+    return InvalidArgument(
+        problem, "; ", SuggestScaling(plan, length),
+        "set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to run past them unscaled");
+  }
+  plan.notices.push_back(problem + "; expect poor output beyond them");
+  return absl::OkStatus();
+}
+
+absl::Status ReadConfig(const ServeFlags& flags, const std::string& folder,
+                        ServePlan& plan) {
+  const std::string path = folder + "/config.json";
+  std::string& json = plan.cluster.worker.config_json;
+  QUIRE_ASSIGN_OR_RETURN(json, ReadTextFile(path));
+  if (!flags.hf_overrides.empty()) {
+    QUIRE_ASSIGN_OR_RETURN(json,
+                           ApplyConfigOverrides(json, flags.hf_overrides));
+  }
+  auto model = ParseModelConfig(json);
+  QUIRE_RETURN_IF_ERROR(Annotate(
+      model.status(),
+      flags.hf_overrides.empty() ? path : path + " with --hf-overrides"));
+  plan.model = *std::move(model);
+  QUIRE_RETURN_IF_ERROR(
+      CheckTensorParallelSize(plan.model, flags.tensor_parallel_size));
+  return PlanLength(flags.max_model_len, plan);
+}
+
+absl::Status FetchDrafter(ModelQuery query, const HubOptions& hub,
+                          ServePlan& plan) {
+  WorkerOptions& worker = plan.cluster.worker;
+  query.inspect = [&](const std::string& folder) {
+    QUIRE_ASSIGN_OR_RETURN(const DrafterConfig drafter,
+                           ReadDrafterConfig(folder, plan.model));
+    if (worker.speculation.max_drafts == 0) {
+      worker.speculation.max_drafts =
+          std::min(drafter.block_size - 1, kMaxDraftTokens);
+    }
+    return Annotate(
+        CheckTensorParallelSize(drafter.model, worker.tensor_parallel_size),
+        "the drafter");
+  };
+  QUIRE_ASSIGN_OR_RETURN(worker.speculation.drafter_folder,
+                         FetchModel(query, hub));
+  return absl::OkStatus();
+}
+
+absl::Status PlanSpeculation(const ServeFlags& flags, const HubOptions& hub,
+                             ServePlan& plan) {
+  QUIRE_ASSIGN_OR_RETURN(
+      const JsonField config,
+      JsonField::ParseObject(
+          flags.speculative_config.empty() ? "{}" : flags.speculative_config));
+  std::vector<std::string> unread = config.Keys();
+  if (unread.empty() && flags.spec_method.empty() && flags.spec_model.empty() &&
+      flags.spec_tokens == 0) {
+    return absl::OkStatus();
+  }
+  const auto read = [&](const char* key) {
+    std::erase(unread, key);
+    return config[key];
+  };
+  SpeculationOptions& options = plan.cluster.worker.speculation;
+  const ModelQuery drafter{.name = read("model").String(flags.spec_model),
+                           .revision = read("revision").String(""),
+                           .weights = !plan.cluster.worker.dummy_weights};
+  std::string method = read("method").String(flags.spec_method);
+  if (method.empty()) method = drafter.name == "ngram" ? "ngram" : "dflash";
+  options.max_drafts = read("num_speculative_tokens")
+                           .Integer(1, kMaxDraftTokens, flags.spec_tokens);
+  options.ngram_max =
+      read("prompt_lookup_max").Integer(1, 64, options.ngram_max);
+  options.ngram_min = read("prompt_lookup_min")
+                          .Integer(1, options.ngram_max, options.ngram_min);
+  plan.adaptive_drafts = read("enable_adaptive_verification").Bool(true);
+  for (const std::string& key : unread) config[key].Fail("is not implemented");
+  if (method != "ngram" && method != "dflash")
+    config["method"].Fail("must be dflash or ngram");
+  if (method == "dflash" && drafter.name.empty())
+    config["model"].Fail("is missing; dflash needs a drafter");
+  QUIRE_RETURN_IF_ERROR(Annotate(config.status(), "--speculative-config"));
+
+  if (method == "ngram") {
+    options.method = SpeculationMethod::kNgram;
+    if (options.max_drafts == 0) options.max_drafts = 5;
+    return absl::OkStatus();
+  }
+  options.method = SpeculationMethod::kDFlash;
+  return FetchDrafter(drafter, hub, plan);
+}
+
+}  // namespace
+
+absl::StatusOr<ServePlan> PlanModel(const ServeFlags& flags) {
+  QUIRE_RETURN_IF_ERROR(CheckFlags(flags));
+  ServePlan plan;
+  ClusterOptions& cluster = plan.cluster;
+  cluster.data_parallel_size = flags.data_parallel_size;
+  cluster.device_ids = flags.device_ids;
+  cluster.threads = flags.threads;
+  cluster.num_gpu_blocks_override = flags.num_gpu_blocks_override;
+  cluster.step_timeout =
+      std::chrono::milliseconds(std::llround(1e3 * flags.step_timeout));
+
+  WorkerOptions& worker = cluster.worker;
+  worker.dummy_weights = flags.load_format == "dummy";
+  worker.tensor_parallel_size = flags.tensor_parallel_size;
+  worker.gpu_memory_utilization = flags.gpu_memory_utilization;
+  worker.enforce_eager = flags.enforce_eager;
+  worker.dtype = flags.dtype == "float32" || flags.dtype == "float"
+                     ? DType::kFloat32
+                     : DType::kBFloat16;
+  if (flags.dtype == "half" || flags.dtype == "float16") {
+    plan.notices.push_back(
+        Concat("--dtype ", flags.dtype, " runs as bfloat16"));
+  }
+
+  HubOptions hub = HubOptions::FromEnvironment();
+  if (!flags.download_dir.empty()) hub.cache_dir = flags.download_dir;
+  if (!flags.hf_token.empty()) hub.http.token = flags.hf_token;
+  const ModelQuery query{
+      .name = flags.model,
+      .revision = flags.revision,
+      .weights = !worker.dummy_weights,
+      .inspect = [&](const std::string& folder) {
+        QUIRE_RETURN_IF_ERROR(ReadConfig(flags, folder, plan));
+        return PlanSpeculation(flags, hub, plan);
+      }};
+  QUIRE_ASSIGN_OR_RETURN(worker.model_folder, FetchModel(query, hub));
+  return plan;
+}
+
+void PlanDevice(const ServeFlags& flags, DeviceKind device, ServePlan& plan) {
+  const bool gpu = device == DeviceKind::kCuda;
+  const auto given_or = [](int32_t given, int32_t fallback) {
+    return given > 0 ? given : fallback;
+  };
+  plan.cluster.device = device;
+  WorkerOptions& worker = plan.cluster.worker;
+  worker.block_size = given_or(flags.block_size, gpu ? 64 : 16);
+  worker.max_num_batched_tokens =
+      given_or(flags.max_num_batched_tokens,
+               std::max(gpu ? 8192 : 512, flags.max_num_seqs));
+  // Every running sequence needs a token of each step.
+  worker.max_num_seqs = std::min(given_or(flags.max_num_seqs, 256),
+                                 worker.max_num_batched_tokens);
+  if (worker.max_num_seqs < flags.max_num_seqs) {
+    plan.notices.push_back(
+        Concat("--max-num-seqs is lowered to --max-num-batched-tokens, ",
+               worker.max_num_seqs));
+  }
+}
+
+}  // namespace quire

@@ -1,0 +1,32 @@
+// Turns the flags of `quire serve` into the settings of the cluster.
+
+#ifndef QUIRE_COORDINATOR_CLI_SERVE_PLAN_H_
+#define QUIRE_COORDINATOR_CLI_SERVE_PLAN_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/model_config.h"
+#include "coordinator/cli/flags.h"
+#include "coordinator/cluster/cluster.h"
+
+namespace quire {
+
+struct ServePlan {
+  ModelConfig model;
+  ClusterOptions cluster;
+  bool adaptive_drafts = true;
+  std::vector<std::string> notices;
+};
+
+// Fetches the model and any drafter. Whatever the config alone shows to be
+// wrong is refused before weights are downloaded.
+absl::StatusOr<ServePlan> PlanModel(const ServeFlags& flags);
+
+// Completes a plan with what depends on the kind of device.
+void PlanDevice(const ServeFlags& flags, DeviceKind device, ServePlan& plan);
+
+}  // namespace quire
+
+#endif  // QUIRE_COORDINATOR_CLI_SERVE_PLAN_H_

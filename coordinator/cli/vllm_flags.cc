@@ -1,0 +1,157 @@
+#include "coordinator/cli/vllm_flags.h"
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "common/status.h"
+
+namespace quire {
+namespace {
+
+enum class Kind : uint8_t {
+  kSwitch,       // Harmless, on or off.
+  kValue,        // Harmless with any value.
+  kList,         // Harmless with any values.
+  kFeature,      // A switch that is harmless only when off.
+  kRestriction,  // Harmless only with one of `allowed`.
+};
+
+// Lists are words between spaces.
+struct Group {
+  Kind kind;
+  std::string_view flags;
+  std::string_view reason;
+  std::string_view allowed;
+};
+
+constexpr std::string_view kInternal =
+    "it tunes a part of vLLM that Quire does not have";
+constexpr std::string_view kLogging =
+    "Quire logs no requests, and always serves /metrics";
+constexpr std::string_view kTextOnly = "Quire serves text only";
+
+constexpr std::array kGroups = std::to_array<Group>({
+    {Kind::kSwitch, "trust-remote-code", "Quire runs no code from a model"},
+    {Kind::kSwitch, "enable-chunked-prefill",
+     "prefill is always chunked; see --max-num-batched-tokens"},
+    {Kind::kSwitch,
+     "async-scheduling enable-auto-tool-choice enable-prompt-tokens-details "
+     "enable-tokenizer-info-endpoint enable-request-id-headers",
+     "this is always on"},
+    {Kind::kSwitch,
+     "disable-log-requests enable-log-requests enable-log-outputs "
+     "disable-log-stats "
+     "disable-uvicorn-access-log log-error-stack use-tqdm-on-load",
+     kLogging},
+    {Kind::kValue,
+     "uvicorn-log-level log-level max-log-len disable-access-log-for-endpoints",
+     kLogging},
+    {Kind::kSwitch,
+     "disable-custom-all-reduce disable-cascade-attn disable-fastapi-docs "
+     "disable-frontend-multiprocessing disable-hybrid-kv-cache-manager "
+     "enable-flashinfer-autotune enable-expert-parallel use-v2-block-manager",
+     kInternal},
+    {Kind::kValue,
+     "swap-space compilation-config optimization-level "
+     "max-cudagraph-capture-size "
+     "max-seq-len-to-capture attention-backend attention-config kernel-config "
+     "distributed-executor-backend data-parallel-backend api-server-count "
+     "model-impl "
+     "max-parallel-loading-workers safetensors-load-strategy "
+     "model-loader-extra-config "
+     "code-revision prefix-caching-hash-algo performance-mode stream-interval "
+     "num-scheduler-steps guided-decoding-backend structured-outputs-config",
+     kInternal},
+    {Kind::kList, "cudagraph-capture-sizes", kInternal},
+    {Kind::kList, "ignore-patterns",
+     "Quire downloads only the files that it reads"},
+    {Kind::kValue, "seed", "a request's own seed fixes its draws"},
+    {Kind::kValue, "max-logprobs", "the limit is 20"},
+    {Kind::kSwitch, "language-model-only skip-mm-profiling", kTextOnly},
+    {Kind::kValue,
+     "limit-mm-per-prompt mm-processor-cache-gb mm-processor-kwargs "
+     "allowed-local-media-path",
+     kTextOnly},
+    {Kind::kRestriction, "kv-cache-dtype", "a quantized KV cache",
+     "auto bfloat16"},
+    {Kind::kRestriction, "quantization", "quantization", "None"},
+    {Kind::kRestriction, "pipeline-parallel-size", "pipeline parallelism", "1"},
+    {Kind::kRestriction,
+     "decode-context-parallel-size prefill-context-parallel-size",
+     "context parallelism", "1"},
+    {Kind::kRestriction, "nnodes", "serving from several machines", "1"},
+    {Kind::kRestriction, "node-rank", "serving from several machines", "0"},
+    {Kind::kRestriction, "cpu-offload-gb", "offloading", "0 0.0"},
+    {Kind::kRestriction, "runner task", "any task but generation",
+     "auto generate"},
+    {Kind::kRestriction, "tokenizer-mode config-format",
+     "any format but Hugging Face's", "auto hf"},
+    {Kind::kRestriction, "tokenizer tokenizer-revision",
+     "a tokenizer from outside the model's folder"},
+    {Kind::kRestriction, "logprobs-mode", "any mode but raw logprobs",
+     "raw_logprobs"},
+    {Kind::kRestriction, "response-role", "any role but assistant",
+     "assistant"},
+    {Kind::kRestriction, "lora-modules max-loras max-lora-rank max-cpu-loras",
+     "LoRA"},
+    {Kind::kFeature, "enable-lora", "LoRA"},
+    {Kind::kFeature, "enable-sleep-mode", "sleep mode"},
+    {Kind::kFeature, "disable-sliding-window",
+     "turning a model's sliding window off"},
+    {Kind::kFeature, "skip-tokenizer-init", "serving without a tokenizer"},
+});
+
+bool HasWord(std::string_view list, std::string_view word) {
+  return !word.empty() && Concat(" ", list, " ").find(Concat(" ", word, " ")) !=
+                              std::string::npos;
+}
+
+// Leaves only the words that were not the flag's own. Returns the notice.
+absl::StatusOr<std::string> Remove(const Group& group, bool negated,
+                                   Argument& argument) {
+  const bool is_switch =
+      group.kind == Kind::kSwitch || group.kind == Kind::kFeature;
+  size_t own = is_switch && !argument.attached ? 0 : 1;
+  if (own > argument.values.size())
+    return InvalidArgument(argument.flag, " needs a value");
+  if (group.kind == Kind::kList) own = argument.values.size();
+  const std::string value = own > 0 ? argument.values.front() : "";
+
+  const bool limited =
+      group.kind == Kind::kFeature || group.kind == Kind::kRestriction;
+  const bool harmless =
+      is_switch ? negated != (value == "false") : HasWord(group.allowed, value);
+  if (limited && !harmless) {
+    return absl::UnimplementedError(
+        Concat(argument.flag, value.empty() ? "" : " ", value, ": ",
+               group.reason, " is not implemented"));
+  }
+  std::string notice = Concat(
+      argument.flag,
+      " has no effect: ", limited ? "that is the only setting" : group.reason);
+  argument = {.values = {argument.values.begin() + static_cast<ptrdiff_t>(own),
+                         argument.values.end()}};
+  return notice;
+}
+
+}  // namespace
+
+absl::Status RemoveVllmFlags(std::vector<Argument>& arguments,
+                             std::vector<std::string>& notices) {
+  for (Argument& argument : arguments) {
+    if (!argument.flag.starts_with("--")) continue;
+    const bool negated = argument.flag.starts_with("--no-");
+    const std::string name = argument.flag.substr(negated ? 5 : 2);
+    const auto* group = std::ranges::find_if(kGroups, [&](const Group& known) {
+      return HasWord(known.flags, name);
+    });
+    if (group == kGroups.end()) continue;
+    QUIRE_ASSIGN_OR_RETURN(std::string notice,
+                           Remove(*group, negated, argument));
+    notices.push_back(std::move(notice));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace quire

@@ -1,0 +1,1 @@
+quire_test(cli_test quire_cli quire_bench quire_client)

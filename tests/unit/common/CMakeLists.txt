@@ -1,0 +1,1 @@
+quire_test(common_test quire_common)

@@ -1,0 +1,1 @@
+quire_test(hub_test quire_hub)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/integer_math.h"
 #include "kernels/cpu/simd_targets.h"
 
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention_kernel.cc"
@@ -149,12 +150,15 @@ HWY_INLINE int MixChannels(const Softmax& softmax, const Chunk& values,
     for (int i = 0; i < kVectors; ++i) {
       sums[i] = Load(out + channel + i * kLanes) * Splat(softmax.rescale);
     }
-    for (int key = range.begin; key < range.end; ++key) {
-      const Floats weight = Splat(softmax.weights[key]);
+    for (int key = range.begin; key < range.end;) {
+      const int run_end = std::min(range.end, RoundUp(key + 1, kRunKeys));
       const float* value = values.Row(key) + channel;
-      QUIRE_UNROLL
-      for (int i = 0; i < kVectors; ++i) {
-        sums[i] = hn::MulAdd(weight, Load(value + i * kLanes), sums[i]);
+      for (; key < run_end; ++key, value += values.head_dim) {
+        const Floats weight = Splat(softmax.weights[key]);
+        QUIRE_UNROLL
+        for (int i = 0; i < kVectors; ++i) {
+          sums[i] = hn::MulAdd(weight, Load(value + i * kLanes), sums[i]);
+        }
       }
     }
     QUIRE_UNROLL

@@ -8,6 +8,7 @@
 #include "kernels/cpu/cpu_attention.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cpu/cpu_layer_ops.h"
+#include "kernels/cpu/cpu_lora_ops.h"
 #include "kernels/cpu/cpu_sampler.h"
 #include "kernels/cpu/cpu_step_ops.h"
 #include "kernels/cpu/host_limits.h"
@@ -31,6 +32,10 @@ class CpuBackend final : public Backend {
   absl::StatusOr<std::unique_ptr<Sampler>> CreateSampler(
       const SamplerSpec& spec) override {
     return cpu::CreateSampler(spec, pool_);
+  }
+  absl::StatusOr<std::unique_ptr<LoraOps>> CreateLoraOps(
+      int /*max_rows*/, int /*rank*/) override {
+    return cpu::CreateLoraOps(*layers_);
   }
 
  private:

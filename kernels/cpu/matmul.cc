@@ -71,7 +71,7 @@ HWY_INLINE void Step(const float* x, const Weight* const (&weights)[kOutputs],
       }
     }
     // Makes the compiler load the weights again: it has no registers to spare.
-    asm volatile("" ::: "memory");
+    asm("" : "+r"(col));
   }
 }
 

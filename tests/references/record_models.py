@@ -119,6 +119,9 @@ def randomize(model):
     for name, parameter in model.named_parameters():
         if "embed_tokens" in name:
             parameter.normal_(std=0.15)
+        elif name.endswith("model.norm.weight") and model.config.model_type.startswith("gemma"):
+            # Gains of both signs. Otherwise the scaled, tied embedding makes every token predict itself.
+            parameter.normal_(mean=-1, std=1.5)
         elif parameter.dim() == 1:
             parameter.add_(0.3 * torch.randn_like(parameter))
         else:

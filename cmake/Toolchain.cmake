@@ -42,6 +42,8 @@ if(QUIRE_HAS_CUDA)
   set(QUIRE_CUDA_HOPPER_CODE "-gencode=arch=compute_90a,code=sm_90a")
   set(QUIRE_CUDA_PORTABLE_CODE "-gencode=arch=compute_80,code=[sm_80,compute_80]"
       CACHE STRING "nvcc flags for the GPUs other than Hopper")
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_STANDARD_REQUIRED OFF)
   enable_language(CUDA)
   # CMake 3.25 ignores CMAKE_CUDA_STANDARD 20.
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;${QUIRE_CUDA_HOPPER_CODE}>")

@@ -5,6 +5,8 @@
 #define QUIRE_COMMON_STEP_H_
 
 #include <cstdint>
+#include <memory>
+#include <string>
 #include <vector>
 
 namespace quire {
@@ -46,6 +48,19 @@ struct SamplingParams {
   int32_t prompt_logprobs = -1;
 };
 
+// A PEFT folder's adapter_config.json and adapter_model.safetensors.
+struct AdapterFiles {
+  std::string config;
+  std::string weights;
+};
+
+// Overwrites an adapter slot that no admitted sequence uses. Prompt adapters
+// and LoRAs number their slots separately. Every epoch starts with none loaded.
+struct AdapterLoad {
+  int32_t slot = 0;
+  std::shared_ptr<const AdapterFiles> files;
+};
+
 // Puts a sequence into a free slot, with an empty block table.
 struct Admission {
   int32_t slot = 0;
@@ -59,6 +74,11 @@ struct Admission {
   // never computed. Greater than tokens.size().
   int32_t max_length = 0;
   SamplingParams sampling;
+  // Adapter slots, or -1. With a prompt adapter, `tokens` and the lengths begin
+  // with one placeholder for each virtual token. Placeholders are copies of the
+  // first real token, so that the penalties need not know of them.
+  int32_t prompt_adapter = -1;
+  int32_t lora = -1;
 };
 
 // Appends blocks to a slot's table.
@@ -84,6 +104,7 @@ struct StepRow {
 struct StepPlan {
   int64_t step = 0;  // Counts from 1 in each epoch.
   std::vector<int32_t> releases;
+  std::vector<AdapterLoad> adapter_loads;
   std::vector<Admission> admissions;
   std::vector<BlockGrant> grants;
   std::vector<StepRow> rows;  // In any order; a slot at most once.
@@ -108,6 +129,7 @@ struct RowResult {
   std::vector<PositionLogprobs> logprobs;  // One per token, if asked for.
   // If asked for, one entry for each prompt token that follows a token of this
   // row: a chunk at positions [a, b) scores those at [a + 1, b + 1).
+  // Virtual tokens score nothing, so the first real token has no entry.
   std::vector<PositionLogprobs> prompt_logprobs;
   int32_t num_drafts = 0;  // Drafts really verified.
   bool failed = false;     // The logits had NaN, or no finite value.

@@ -24,6 +24,18 @@ struct SpeculationOptions {
   int32_t ngram_max = 4;
 };
 
+inline constexpr int32_t kMaxAdapterSlots = 4096;
+inline constexpr int32_t kMaxVirtualTokens = 8192;
+inline constexpr int32_t kMaxLoraRank = 512;
+
+// A kind with no device slots is off.
+struct AdapterLimits {
+  int32_t max_prompt_adapters = 0;
+  int32_t max_virtual_tokens = 128;
+  int32_t max_loras = 0;
+  int32_t max_lora_rank = 16;
+};
+
 struct WorkerOptions {
   std::string model_folder;
   std::string config_json;  // config.json with the user's overrides applied.
@@ -37,6 +49,7 @@ struct WorkerOptions {
   double gpu_memory_utilization = 0.9;
   bool enforce_eager = false;
   SpeculationOptions speculation;
+  AdapterLimits adapters;
 };
 
 // The most that num_samples may add up to in one plan. It sizes the logits.

@@ -9,6 +9,7 @@
 #include "kernels/attention.h"
 #include "kernels/device.h"
 #include "kernels/layer_ops.h"
+#include "kernels/lora_ops.h"
 #include "kernels/sampler.h"
 #include "kernels/step_ops.h"
 
@@ -28,6 +29,8 @@ class Backend {
       const AttentionSpec& spec) = 0;
   virtual absl::StatusOr<std::unique_ptr<Sampler>> CreateSampler(
       const SamplerSpec& spec) = 0;
+  virtual absl::StatusOr<std::unique_ptr<LoraOps>> CreateLoraOps(int max_rows,
+                                                                 int rank) = 0;
 };
 
 }  // namespace quire

@@ -117,6 +117,10 @@ void Encode(const WorkerOptions& options, wire::Configure& message) {
   speculation.set_max_drafts(options.speculation.max_drafts);
   speculation.set_ngram_min(options.speculation.ngram_min);
   speculation.set_ngram_max(options.speculation.ngram_max);
+  message.set_max_prompt_adapters(options.adapters.max_prompt_adapters);
+  message.set_max_virtual_tokens(options.adapters.max_virtual_tokens);
+  message.set_max_loras(options.adapters.max_loras);
+  message.set_max_lora_rank(options.adapters.max_lora_rank);
 }
 
 absl::StatusOr<WorkerOptions> Decode(const wire::Configure& message) {
@@ -141,17 +145,27 @@ absl::StatusOr<WorkerOptions> Decode(const wire::Configure& message) {
       .block_size = message.block_size(),
       .gpu_memory_utilization = message.gpu_memory_utilization(),
       .enforce_eager = message.enforce_eager(),
-      .speculation = {
-          .method = static_cast<SpeculationMethod>(speculation.method()),
-          .drafter_folder = speculation.drafter_folder(),
-          .max_drafts = speculation.max_drafts(),
-          .ngram_min = speculation.ngram_min(),
-          .ngram_max = speculation.ngram_max()}};
+      .speculation = {.method =
+                          static_cast<SpeculationMethod>(speculation.method()),
+                      .drafter_folder = speculation.drafter_folder(),
+                      .max_drafts = speculation.max_drafts(),
+                      .ngram_min = speculation.ngram_min(),
+                      .ngram_max = speculation.ngram_max()},
+      .adapters = {.max_prompt_adapters = message.max_prompt_adapters(),
+                   .max_virtual_tokens = message.max_virtual_tokens(),
+                   .max_loras = message.max_loras(),
+                   .max_lora_rank = message.max_lora_rank()}};
 }
 
 void Encode(const StepPlan& plan, wire::StepPlan& message) {
   message.set_step(plan.step);
   EncodeInts(plan.releases, message.mutable_releases());
+  for (const AdapterLoad& load : plan.adapter_loads) {
+    auto& out = *message.add_adapter_loads();
+    out.set_slot(load.slot);
+    out.set_config(load.files->config);
+    out.set_weights(load.files->weights);
+  }
   for (const Admission& admission : plan.admissions) {
     auto& out = *message.add_admissions();
     out.set_slot(admission.slot);
@@ -159,6 +173,8 @@ void Encode(const StepPlan& plan, wire::StepPlan& message) {
     out.set_prompt_length(admission.prompt_length);
     out.set_num_computed(admission.num_computed);
     out.set_max_length(admission.max_length);
+    out.set_prompt_adapter(admission.prompt_adapter);
+    out.set_lora(admission.lora);
     EncodeSampling(admission.sampling, *out.mutable_sampling());
   }
   for (const BlockGrant& grant : plan.grants) {
@@ -179,13 +195,20 @@ absl::StatusOr<StepPlan> Decode(const wire::StepPlan& message) {
   }
   StepPlan plan{.step = message.step(),
                 .releases = DecodeInts(message.releases())};
+  for (const auto& in : message.adapter_loads()) {
+    plan.adapter_loads.push_back(
+        {in.slot(), std::make_shared<AdapterFiles>(
+                        AdapterFiles{in.config(), in.weights()})});
+  }
   for (const auto& in : message.admissions()) {
     Admission& admission = plan.admissions.emplace_back(
         Admission{.slot = in.slot(),
                   .tokens = DecodeInts(in.tokens()),
                   .prompt_length = in.prompt_length(),
                   .num_computed = in.num_computed(),
-                  .max_length = in.max_length()});
+                  .max_length = in.max_length(),
+                  .prompt_adapter = in.prompt_adapter(),
+                  .lora = in.lora()});
     QUIRE_ASSIGN_OR_RETURN(admission.sampling, DecodeSampling(in.sampling()));
   }
   for (const auto& in : message.grants()) {

@@ -108,26 +108,29 @@ Matrix DecoderStack::Forward(const Pass& pass, const Taps& taps,
       !all_tokens && !last_is_tapped && shape.num_samples < shape.num_tokens;
 
   Matrix residual = input(pass.batch);
+  const int32_t* lora_slots = pass.adapters.token_loras;
   ops_->RmsNorm(residual, layers_[0].before_attention,
                 normed_.Top(residual.rows));
   for (int i = 0; i <= last; ++i) {
     const Layer& layer = layers_[i];
-    Matrix attended = Attend(pass, layer);
+    const auto loras = [&](LoraTable LayerLoras::* table) {
+      if (pass.adapters.lora_ops == nullptr) return Loras{};
+      return Loras{&(pass.adapters.layers[i].*table), lora_slots};
+    };
+    Matrix attended = Attend(pass, i, loras(&LayerLoras::qkv));
     if (i == last && narrow) {
       residual = SelectSamples(pass.batch, residual);
       const Matrix kept = queries_.Top(residual.rows);
       ops_->GatherRows(attended, pass.batch.sample_tokens, kept);
       attended = kept;
+      lora_slots = pass.adapters.sample_loras;
     }
     const int rows = residual.rows;
-    AddBranch(pass, attended, layer.output, layer.after_attention, residual,
-              layer.before_mlp);
-    ops_->ProjectGated({.x = normed_.Top(rows),
-                        .gate_up = layer.gate_up,
-                        .activation = activation_,
-                        .scratch = gate_up_.Top(rows),
-                        .out = gated_.Top(rows)});
-    AddBranch(pass, gated_.Top(rows), layer.down, layer.after_mlp, residual,
+    AddBranch(pass, attended, layer.output, loras(&LayerLoras::output),
+              layer.after_attention, residual, layer.before_mlp);
+    const Matrix gated = Gate(pass, layer, loras(&LayerLoras::gate_up), rows);
+    AddBranch(pass, gated, layer.down, loras(&LayerLoras::down),
+              layer.after_mlp, residual,
               i == last ? final_norm_ : layers_[i + 1].before_attention);
     for (int tap = 0; tap < std::ssize(taps.layers); ++tap) {
       if (taps.layers[tap] != i) continue;
@@ -147,36 +150,89 @@ Matrix DecoderStack::SelectSamples(const Batch& batch, const Matrix& hidden) {
   return selected;
 }
 
-Matrix DecoderStack::Attend(const Pass& pass, const Layer& layer) {
+Matrix DecoderStack::Attend(const Pass& pass, int index, const Loras& loras) {
+  const Layer& layer = layers_[index];
   const int rows = pass.batch.shape.num_tokens;
-  ops_->ProjectQkv(normed_.Top(rows), layer.qkv,
-                   {.qkv = qkv_.Top(rows),
-                    .query_norm = layer.query_norm,
-                    .key_norm = layer.key_norm,
-                    .rope = layer.rope,
-                    .positions = pass.batch.positions,
-                    .cache_indices = pass.batch.cache_indices,
-                    .queries = queries_.Top(rows),
-                    .cache = layer.cache});
-  layer.attention->Run(pass.slots, pass.batch, queries_.Top(rows), layer.cache,
+  const QkNormRopeStoreArgs heads{.qkv = qkv_.Top(rows),
+                                  .query_norm = layer.query_norm,
+                                  .key_norm = layer.key_norm,
+                                  .rope = layer.rope,
+                                  .positions = pass.batch.positions,
+                                  .cache_indices = pass.batch.cache_indices,
+                                  .queries = queries_.Top(rows),
+                                  .cache = layer.cache};
+  if (loras.table == nullptr) {
+    ops_->ProjectQkv(normed_.Top(rows), layer.qkv, heads);
+  } else {
+    Project(pass, normed_.Top(rows), layer.qkv, loras, heads.qkv);
+    ops_->QkNormRopeStore(heads);
+  }
+  StorePrefixes(pass, index);
+  layer.attention->Run(pass.slots, pass.batch, heads.queries, layer.cache,
                        attended_.Top(rows));
   return attended_.Top(rows);
 }
 
+// A prefix's placeholders run like any token, and then lose their keys and
+// values to the adapter's. So chunking and caching need not know of prefixes.
+void DecoderStack::StorePrefixes(const Pass& pass, int index) {
+  const KvCache& cache = layers_[index].cache;
+  const int width = 2 * cache.num_heads * cache.head_dim;
+  for (const auto& [first, rows, prefix] : pass.adapters.virtual_rows) {
+    if (!prefix) continue;
+    ops_->QkNormRopeStore({.qkv = rows.Cols(index * width, width),
+                           .rope = pass.adapters.no_rotation,
+                           .positions = pass.batch.positions + first,
+                           .cache_indices = pass.batch.cache_indices + first,
+                           .queries = rows.Cols(0, 0),
+                           .cache = cache});
+  }
+}
+
+Matrix DecoderStack::Gate(const Pass& pass, const Layer& layer,
+                          const Loras& loras, int rows) {
+  const GatedLinearArgs args{.x = normed_.Top(rows),
+                             .gate_up = layer.gate_up,
+                             .activation = activation_,
+                             .scratch = gate_up_.Top(rows),
+                             .out = gated_.Top(rows)};
+  if (loras.table == nullptr) {
+    ops_->ProjectGated(args);
+  } else {
+    ops_->Project(args.x, args.gate_up, args.scratch);
+    pass.adapters.lora_ops->AddGated(
+        {args.x, *loras.table, loras.slots, args.scratch}, activation_,
+        args.out);
+  }
+  return args.out;
+}
+
+void DecoderStack::Project(const Pass& pass, const Matrix& x,
+                           const Linear& linear, const Loras& loras,
+                           const Matrix& out) {
+  ops_->Project(x, linear, out);
+  if (loras.table != nullptr) {
+    pass.adapters.lora_ops->Add({x, *loras.table, loras.slots, out});
+  }
+}
+
 void DecoderStack::AddBranch(const Pass& pass, const Matrix& x,
-                             const Linear& linear, const Norm& branch_norm,
-                             const Matrix& residual, const Norm& next_norm) {
+                             const Linear& linear, const Loras& loras,
+                             const Norm& branch_norm, const Matrix& residual,
+                             const Norm& next_norm) {
   const AddRmsNormArgs add{.branch = branch_.Top(x.rows),
                            .residual = residual,
                            .norm = next_norm,
                            .out = normed_.Top(x.rows)};
-  if (branch_norm.weight == nullptr) {
+  if (branch_norm.weight == nullptr && loras.table == nullptr) {
     ops_->ProjectAddRmsNorm(x, linear, pass.communicator, add);
     return;
   }
-  ops_->Project(x, linear, add.branch);
+  Project(pass, x, linear, loras, add.branch);
   AllReduce(pass.communicator, add.branch);
-  ops_->RmsNorm(add.branch, branch_norm, add.branch);
+  if (branch_norm.weight != nullptr) {
+    ops_->RmsNorm(add.branch, branch_norm, add.branch);
+  }
   ops_->AddRmsNorm(add);
 }
 

@@ -76,11 +76,22 @@ class DecoderStack {
 
   absl::StatusOr<Attention*> AttentionFor(Backend& backend,
                                           const AttentionSpec& spec);
-  Matrix Attend(const Pass& pass, const Layer& layer);
+  // A linear layer's LoRAs, and the slot of each row.
+  struct Loras {
+    const LoraTable* table = nullptr;  // Null if no row has one.
+    const int32_t* slots = nullptr;
+  };
+
+  Matrix Attend(const Pass& pass, int index, const Loras& loras);
+  void StorePrefixes(const Pass& pass, int index);
+  Matrix Gate(const Pass& pass, const Layer& layer, const Loras& loras,
+              int rows);
+  void Project(const Pass& pass, const Matrix& x, const Linear& linear,
+               const Loras& loras, const Matrix& out);
   // Adds a projection of `x` to `residual`, and normalises that into normed_.
   void AddBranch(const Pass& pass, const Matrix& x, const Linear& linear,
-                 const Norm& branch_norm, const Matrix& residual,
-                 const Norm& next_norm);
+                 const Loras& loras, const Norm& branch_norm,
+                 const Matrix& residual, const Norm& next_norm);
 
   LayerOps* ops_;
   Activation activation_;

@@ -8,6 +8,7 @@
 #include "common/worker_options.h"
 #include "kernels/arena.h"
 #include "kernels/backend.h"
+#include "worker/models/pass_adapters.h"
 #include "worker/models/shard.h"
 
 namespace quire {
@@ -47,6 +48,7 @@ struct Pass {
   const SlotTable& slots;
   const Batch& batch;
   Communicator& communicator;
+  PassAdapters adapters;
 };
 
 }  // namespace quire

@@ -11,6 +11,9 @@ void Embedding::Run(LayerOps& ops, const Pass& pass, const Matrix& out) const {
              .scale = scale,
              .out = out});
   AllReduce(pass.communicator, out);
+  for (const auto& [first, rows, prefix] : pass.adapters.virtual_rows) {
+    if (!prefix) ops.GatherRows(rows, nullptr, out.Rows(first, rows.rows));
+  }
 }
 
 absl::StatusOr<Head> Head::Create(ModelContext& context, const Matrix& weight,

@@ -1,1 +1,1 @@
-quire_library(quire_runtime quire_speculation)
+quire_library(quire_runtime quire_speculation quire_adapter)

@@ -29,6 +29,16 @@ absl::Status CheckOptions(const WorkerOptions& options, int rank) {
                            ", block size ", options.block_size, ", drafts ",
                            max_drafts);
   }
+  const AdapterLimits& adapters = options.adapters;
+  const auto within = [](int value, int least, int most) {
+    return value >= least && value <= most;
+  };
+  if (!within(adapters.max_prompt_adapters, 0, kMaxAdapterSlots) ||
+      !within(adapters.max_loras, 0, kMaxAdapterSlots) ||
+      !within(adapters.max_virtual_tokens, 1, kMaxVirtualTokens) ||
+      !within(adapters.max_lora_rank, 1, kMaxLoraRank)) {
+    return InvalidArgument("impossible limits on adapters");
+  }
   return absl::OkStatus();
 }
 
@@ -46,8 +56,11 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(
   auto context = std::make_unique<ModelContext>(backend, options, rank);
   QUIRE_ASSIGN_OR_RETURN(auto model, LanguageModel::Load(*context));
   QUIRE_ASSIGN_OR_RETURN(auto drafter, Drafter::Load(*context, *model));
+  QUIRE_ASSIGN_OR_RETURN(auto adapters,
+                         AdapterStore::Create(*context, model->config));
   std::unique_ptr<Executor> executor(
-      new Executor(std::move(context), std::move(model), std::move(drafter)));
+      new Executor(std::move(context), std::move(model), std::move(drafter),
+                   std::move(adapters)));
   QUIRE_RETURN_IF_ERROR(executor->context_->arena().status());
   for (Frame& frame : executor->frames_) {
     QUIRE_ASSIGN_OR_RETURN(frame.download,
@@ -60,7 +73,7 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Load(
 
 Executor::Executor(std::unique_ptr<ModelContext> context,
                    std::unique_ptr<LanguageModel> model,
-                   std::unique_ptr<Drafter> drafter)
+                   std::unique_ptr<Drafter> drafter, AdapterStore adapters)
     : context_(std::move(context)),
       model_(std::move(model)),
       drafter_(std::move(drafter)),
@@ -68,8 +81,9 @@ Executor::Executor(std::unique_ptr<ModelContext> context,
               .max_tokens = context_->options().max_num_batched_tokens,
               .max_samples = context_->max_samples(),
               .max_drafts = context_->options().speculation.max_drafts},
-      slots_(context_->arena(), context_->options(), model_->config.vocab_size),
-      runner_(*context_, limits_, slots_.table(), *model_, drafter_.get()),
+      slots_(context_->arena(), context_->options(), model_->config.vocab_size,
+             std::move(adapters)),
+      runner_(*context_, limits_, slots_, *model_, drafter_.get()),
       pool_(device()) {}
 
 int64_t Executor::bytes_per_block() const {

@@ -63,7 +63,7 @@ class Executor {
 
   Executor(std::unique_ptr<ModelContext> context,
            std::unique_ptr<LanguageModel> model,
-           std::unique_ptr<Drafter> drafter);
+           std::unique_ptr<Drafter> drafter, AdapterStore adapters);
 
   Device& device() const { return context_->backend().device(); }
   Frame& FrameOf(int64_t step) { return frames_[step % frames_.size()]; }

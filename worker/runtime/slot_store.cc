@@ -1,6 +1,7 @@
 #include "worker/runtime/slot_store.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "common/integer_math.h"
 #include "common/status.h"
@@ -29,8 +30,11 @@ SamplingStages StagesFor(const SamplingParams& params, int vocab_size) {
 
 }  // namespace
 
-SlotStore::SlotStore(Arena& arena, const WorkerOptions& options, int vocab_size)
-    : vocab_size_(vocab_size), slots_(options.max_num_seqs) {
+SlotStore::SlotStore(Arena& arena, const WorkerOptions& options, int vocab_size,
+                     AdapterStore adapters)
+    : vocab_size_(vocab_size),
+      slots_(options.max_num_seqs),
+      adapters_(std::move(adapters)) {
   const int64_t count = options.max_num_seqs;
   const int32_t max_blocks = CeilDiv(options.max_model_len, options.block_size);
   table_ = {.sequences = arena.NewArray<SequenceState>(count),
@@ -46,6 +50,7 @@ SlotStore::SlotStore(Arena& arena, const WorkerOptions& options, int vocab_size)
 
 void SlotStore::Reset(int num_blocks) {
   num_blocks_ = num_blocks;
+  adapters_.Reset();
   std::fill(slots_.begin(), slots_.end(), HostSlot{});
 }
 
@@ -63,6 +68,7 @@ absl::Status SlotStore::Apply(const StepPlan& plan, Uploads& uploads) {
     }
     *released = {};
   }
+  QUIRE_RETURN_IF_ERROR(adapters_.Load(plan.adapter_loads, uploads));
   for (const Admission& admission : plan.admissions) {
     QUIRE_RETURN_IF_ERROR(Annotate(
         Check(admission), Concat("admission to slot ", admission.slot)));
@@ -95,6 +101,15 @@ absl::Status SlotStore::Check(const Admission& admission) const {
       std::max(params.logprobs, params.prompt_logprobs) > kMaxTopLogprobs) {
     return InvalidArgument("too many biases, stop tokens or logprobs");
   }
+  const int num_virtual =
+      adapters_.PromptAdapter(admission.prompt_adapter).rows.rows;
+  if ((admission.prompt_adapter != kNone && num_virtual == 0) ||
+      (admission.lora != kNone && !adapters_.HasLora(admission.lora))) {
+    return InvalidArgument("an adapter is not loaded");
+  }
+  if (num_virtual >= admission.prompt_length) {
+    return InvalidArgument("the prompt has only virtual tokens");
+  }
   const bool biases_known =
       std::all_of(params.logit_bias.begin(), params.logit_bias.end(),
                   [&](const TokenBias& entry) {
@@ -116,7 +131,9 @@ void SlotStore::Admit(const Admission& admission, Uploads& uploads) {
           .stages = StagesFor(params, vocab_size_),
           .logprobs = params.logprobs,
           .prompt_logprobs = params.prompt_logprobs,
-          .prompt_position = admission.num_computed};
+          .prompt_position = admission.num_computed,
+          .virtual_tokens = adapters_.PromptAdapter(admission.prompt_adapter),
+          .lora = admission.lora};
   if (params.prompt_logprobs >= 0) {
     host.prompt.assign(admission.tokens.begin(),
                        admission.tokens.begin() + admission.prompt_length);

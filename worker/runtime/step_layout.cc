@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <tuple>
 
 #include "common/integer_math.h"
 #include "common/status.h"
@@ -72,19 +73,37 @@ void Include(const SamplingStages& more, SamplingStages& stages) {
   stages.top_p |= more.top_p;
 }
 
-// Returns how many of the row's tokens are followed by a prompt token.
-int ScorePrompt(const BatchRow& row, HostSlot& slot,
-                std::vector<int32_t>& scored_tokens) {
-  const int64_t next = slot.prompt_position + 1;
-  const auto count = static_cast<int>(
-      std::clamp<int64_t>(std::ssize(slot.prompt) - next, 0, row.num_tokens));
-  slot.prompt_position += row.num_tokens;
-  if (count > 0) {
-    scored_tokens.resize(row.first_token, kNone);
-    scored_tokens.insert(scored_tokens.end(), slot.prompt.begin() + next,
-                         slot.prompt.begin() + next + count);
+void ScorePrompt(const BatchRow& row, const HostSlot& slot, RowReport& report,
+                 std::vector<int32_t>& scored_tokens) {
+  const int64_t begin =
+      std::max<int64_t>(slot.prompt_position, slot.virtual_tokens.rows.rows);
+  const int64_t end = std::min(slot.prompt_position + row.num_tokens,
+                               std::ssize(slot.prompt) - 1);
+  if (begin >= end) return;
+  report.first_scored = row.first_token + (begin - slot.prompt_position);
+  report.num_scored = end - begin;
+  scored_tokens.resize(report.first_scored, kNone);
+  scored_tokens.insert(scored_tokens.end(), slot.prompt.begin() + begin + 1,
+                       slot.prompt.begin() + end + 1);
+}
+
+// A token is virtual exactly when its position is, whatever the chunking.
+void AddAdapters(const BatchRow& row, const HostSlot& slot,
+                 StepLayout& layout) {
+  const Matrix& all = slot.virtual_tokens.rows;
+  if (slot.prompt_position < all.rows) {
+    const auto first = static_cast<int>(slot.prompt_position);
+    layout.virtual_rows.push_back(
+        {row.first_token,
+         all.Rows(first, std::min(all.rows - first, row.num_tokens)),
+         slot.virtual_tokens.prefix});
   }
-  return count;
+  if (slot.lora == kNone) return;
+  layout.shape.loras = true;
+  layout.token_loras.resize(row.first_token, kNone);
+  layout.token_loras.resize(row.first_token + row.num_tokens, slot.lora);
+  layout.sample_loras.resize(row.first_sample, kNone);
+  layout.sample_loras.resize(row.first_sample + row.num_samples, slot.lora);
 }
 
 // Graphs serve batches whose rows are alike, and sample after every token.
@@ -93,6 +112,7 @@ void PadForGraph(std::span<const StepRow> rows, const StepLimits& limits,
   const int length = rows.front().num_tokens;
   layout.graphed =
       limits.graphs && layout.scored_tokens.empty() &&
+      layout.virtual_rows.empty() &&
       std::all_of(rows.begin(), rows.end(), [=](const StepRow& row) {
         return row.num_tokens == length && row.num_samples == length;
       });
@@ -133,8 +153,9 @@ absl::StatusOr<StepLayout> LayOutStep(std::span<const StepRow> rows,
   std::vector<int> order(rows.size());
   std::iota(order.begin(), order.end(), 0);
   const auto group = [&](int index) {
-    if (rows[index].num_samples > 1) return 0;
-    return rows[index].num_tokens <= kMaxShortQuery ? 1 : 2;
+    const StepRow& row = rows[index];
+    return std::tuple(row.num_samples <= 1, row.num_tokens > kMaxShortQuery,
+                      slots.Find(row.slot)->lora);
   };
   std::stable_sort(order.begin(), order.end(),
                    [&](int a, int b) { return group(a) < group(b); });
@@ -147,14 +168,19 @@ absl::StatusOr<StepLayout> LayOutStep(std::span<const StepRow> rows,
       Include(slot.stages, layout.shape.stages);
       layout.logprobs = std::max(layout.logprobs, slot.logprobs);
     }
-    layout.reports.push_back(
-        {.plan_index = index,
-         .logprobs = slot.logprobs,
-         .prompt_logprobs = slot.prompt_logprobs,
-         .num_scored =
-             ScorePrompt(layout.rows.back(), slot, layout.scored_tokens)});
+    layout.reports.push_back({.plan_index = index,
+                              .logprobs = slot.logprobs,
+                              .prompt_logprobs = slot.prompt_logprobs});
+    ScorePrompt(layout.rows.back(), slot, layout.reports.back(),
+                layout.scored_tokens);
+    AddAdapters(layout.rows.back(), slot, layout);
+    slot.prompt_position += row.num_tokens;
   }
   PadForGraph(rows, limits, layout);
+  if (layout.shape.loras) {
+    layout.token_loras.resize(layout.shape.target.num_tokens, kNone);
+    layout.sample_loras.resize(layout.shape.target.num_samples, kNone);
+  }
   return layout;
 }
 

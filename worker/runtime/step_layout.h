@@ -29,6 +29,7 @@ struct StepShape {
   BatchShape target;
   BatchShape draft;  // Empty if no row speculates.
   SamplingStages stages;
+  bool loras = false;
 
   auto operator<=>(const StepShape&) const = default;
 };
@@ -38,13 +39,16 @@ struct RowReport {
   int plan_index = 0;
   int logprobs = -1;
   int prompt_logprobs = -1;
-  int num_scored = 0;  // Leading tokens of the row that a prompt token follows.
+  // The batch's tokens in this row that a real prompt token is scored after.
+  int first_scored = 0;
+  int num_scored = 0;
 };
 
 struct StepLayout {
   StepShape shape;
   bool graphed = false;
-  // Speculating rows, other short rows, long rows, padding.
+  // Speculating rows, other short rows, long rows, padding. Within each, rows
+  // with the same LoRA are neighbours.
   std::vector<BatchRow> rows;
   std::vector<BatchRow> draft_rows;
   std::vector<RowReport> reports;  // For the rows that are not padding.
@@ -52,6 +56,10 @@ struct StepLayout {
   // For each token, the prompt token to score after it, or kNone. Empty if
   // there are none.
   std::vector<int32_t> scored_tokens;
+  std::vector<VirtualRows> virtual_rows;
+  // LoRA slots, or kNone. Empty unless shape.loras.
+  std::vector<int32_t> token_loras;
+  std::vector<int32_t> sample_loras;
 };
 
 // The number of sequences that a graphed batch of `count` is padded to.

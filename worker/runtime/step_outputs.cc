@@ -93,7 +93,7 @@ std::vector<RowResult> Download::Read(const StepLayout& layout) const {
           copy_.sampled[sample], copy_.logprobs[sample], report.logprobs));
     }
     for (int j = 0; j < report.num_scored; ++j) {
-      const int token = row.first_token + j;
+      const int token = report.first_scored + j;
       result.prompt_logprobs.push_back(ToPosition(layout.scored_tokens[token],
                                                   copy_.prompt_logprobs[token],
                                                   report.prompt_logprobs));

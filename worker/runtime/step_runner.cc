@@ -14,15 +14,18 @@ constexpr size_t kMaxGraphs = 160;
 }  // namespace
 
 StepRunner::StepRunner(ModelContext& context, const StepLimits& limits,
-                       const SlotTable& slots, LanguageModel& model,
+                       const SlotStore& slots, LanguageModel& model,
                        Drafter* drafter)
     : backend_(&context.backend()),
-      slots_(slots),
+      slots_(slots.table()),
+      adapters_(&slots.adapters()),
       model_(&model),
       drafter_(drafter),
       rows_(context.arena().NewArray<BatchRow>(limits.max_sequences)),
       draft_rows_(context.arena().NewArray<BatchRow>(limits.max_sequences)),
       scored_tokens_(context.arena().NewArray<int32_t>(limits.max_tokens)),
+      token_loras_(context.arena().NewArray<int32_t>(limits.max_tokens)),
+      sample_loras_(context.arena().NewArray<int32_t>(limits.max_samples)),
       outputs_(StepOutputs::OnDevice(context.arena(), limits)) {
   Arena& arena = context.arena();
   arrays_ = {.spans = arena.NewArray<SequenceSpan>(limits.max_sequences),
@@ -37,6 +40,8 @@ void StepRunner::AddInputs(const StepLayout& layout, Uploads& uploads) {
   uploads.Add(rows_, layout.rows);
   uploads.Add(draft_rows_, layout.draft_rows);
   uploads.Add(scored_tokens_, layout.scored_tokens);
+  uploads.Add(token_loras_, layout.token_loras);
+  uploads.Add(sample_loras_, layout.sample_loras);
 }
 
 absl::Status StepRunner::Run(const StepLayout& layout,
@@ -49,8 +54,7 @@ absl::Status StepRunner::Run(const StepLayout& layout,
   if (graph != nullptr) {
     graph->Launch();
   } else {
-    Compute(layout.shape, communicator,
-            layout.scored_tokens.empty() ? nullptr : &layout);
+    Compute(layout, communicator);
   }
   if (layout.logprobs >= 0) {
     model_->head.sampler().Logprobs(
@@ -70,15 +74,16 @@ absl::StatusOr<Graph*> StepRunner::GraphFor(const StepShape& shape,
   }
   if (graphs_.size() >= kMaxGraphs) return nullptr;
   QUIRE_ASSIGN_OR_RETURN(auto graph, backend_->device().Capture([&] {
-    Compute(shape, communicator, nullptr);
+    Compute({.shape = shape}, communicator);
   }));
   return graphs_.emplace(shape, std::move(graph)).first->second.get();
 }
 
-void StepRunner::Compute(const StepShape& shape, Communicator& communicator,
-                         const StepLayout* scoring) {
+void StepRunner::Compute(const StepLayout& layout, Communicator& communicator) {
+  const StepShape& shape = layout.shape;
+  const bool scoring = !layout.scored_tokens.empty();
   Batch batch = arrays_;
-  const Pass pass{slots_, batch, communicator};
+  Pass pass{slots_, batch, communicator};
   if (shape.draft.num_sequences > 0) {
     batch.shape = shape.draft;
     batch.rows = draft_rows_;
@@ -87,47 +92,62 @@ void StepRunner::Compute(const StepShape& shape, Communicator& communicator,
 
   batch.shape = shape.target;
   batch.rows = rows_;
+  pass.adapters = adapters_->Tables(shape.loras);
+  pass.adapters.virtual_rows = layout.virtual_rows;
+  pass.adapters.token_loras = token_loras_;
+  pass.adapters.sample_loras = sample_loras_;
   DecoderStack& stack = model_->stack;
   backend_->steps().Prepare(slots_, batch, kNone);
   stack.PlanAttention(pass);
   model_->embedding.Run(backend_->layers(), pass, stack.input(batch));
   Matrix hidden =
       stack.Forward(pass, drafter_ == nullptr ? Taps{} : drafter_->taps(),
-                    /*all_tokens=*/scoring != nullptr);
+                    /*all_tokens=*/scoring);
   if (drafter_ != nullptr) drafter_->Observe(pass);
-  if (scoring != nullptr) {
-    ScorePrompts(*scoring, hidden, communicator);
+  if (scoring) {
+    ScorePrompts(pass, layout, hidden);
     hidden = stack.SelectSamples(batch, hidden);
   }
 
   if (hidden.rows > 0) {
-    model_->head.sampler().Sample(slots_,
-                                  {.logits = model_->head.Logits(hidden),
-                                   .rows = batch.samples,
-                                   .stages = shape.stages,
-                                   .tokens = outputs_.sampled},
-                                  communicator);
+    model_->head.sampler().Sample(
+        slots_,
+        {.logits = Logits(pass, hidden, sample_loras_),
+         .rows = batch.samples,
+         .stages = shape.stages,
+         .tokens = outputs_.sampled},
+        communicator);
   }
   backend_->steps().Commit(slots_, batch, outputs_.sampled, outputs_.outcomes);
 }
 
 // In pieces, so that the logits need no more room than sampling does.
-void StepRunner::ScorePrompts(const StepLayout& layout, const Matrix& hidden,
-                              Communicator& communicator) {
+void StepRunner::ScorePrompts(const Pass& pass, const StepLayout& layout,
+                              const Matrix& hidden) {
   Head& head = model_->head;
-  for (size_t i = 0; i < layout.reports.size(); ++i) {
-    const RowReport& report = layout.reports[i];
-    const int end = layout.rows[i].first_token + report.num_scored;
-    for (int first = layout.rows[i].first_token; first < end;
+  for (const RowReport& report : layout.reports) {
+    const int end = report.first_scored + report.num_scored;
+    for (int first = report.first_scored; first < end;
          first += head.max_rows()) {
-      const int count = std::min(head.max_rows(), end - first);
-      head.sampler().Logprobs({.logits = head.Logits(hidden.Rows(first, count)),
-                               .tokens = scored_tokens_ + first,
-                               .num_top = report.prompt_logprobs,
-                               .out = outputs_.prompt_logprobs + first},
-                              communicator);
+      const Matrix piece =
+          hidden.Rows(first, std::min(head.max_rows(), end - first));
+      head.sampler().Logprobs(
+          {.logits = Logits(pass, piece, token_loras_ + first),
+           .tokens = scored_tokens_ + first,
+           .num_top = report.prompt_logprobs,
+           .out = outputs_.prompt_logprobs + first},
+          pass.communicator);
     }
   }
+}
+
+Matrix StepRunner::Logits(const Pass& pass, const Matrix& hidden,
+                          const int32_t* loras) {
+  const Matrix logits = model_->head.Logits(hidden);
+  if (pass.adapters.lora_ops != nullptr) {
+    pass.adapters.lora_ops->Add({hidden, pass.adapters.head, loras, logits});
+  }
+  return logits;
 }
 
 }  // namespace quire

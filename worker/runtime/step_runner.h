@@ -21,7 +21,7 @@ class StepRunner {
  public:
   // `drafter` may be null.
   StepRunner(ModelContext& context, const StepLimits& limits,
-             const SlotTable& slots, LanguageModel& model, Drafter* drafter);
+             const SlotStore& slots, LanguageModel& model, Drafter* drafter);
 
   void AddInputs(const StepLayout& layout, Uploads& uploads);
   // The inputs must have been queued. A shape's graph is captured on first use,
@@ -36,14 +36,14 @@ class StepRunner {
   const StepOutputs& outputs() const { return outputs_; }
 
  private:
-  // With `scoring`, also fills the prompt logprobs that it asks for.
-  void Compute(const StepShape& shape, Communicator& communicator,
-               const StepLayout* scoring);
-  void ScorePrompts(const StepLayout& layout, const Matrix& hidden,
-                    Communicator& communicator);
+  void Compute(const StepLayout& layout, Communicator& communicator);
+  void ScorePrompts(const Pass& pass, const StepLayout& layout,
+                    const Matrix& hidden);
+  Matrix Logits(const Pass& pass, const Matrix& hidden, const int32_t* loras);
 
   Backend* backend_;
   SlotTable slots_;
+  const AdapterStore* adapters_;
   LanguageModel* model_;
   Drafter* drafter_;
   // The draft batch borrows these arrays before the target's is prepared.
@@ -51,6 +51,8 @@ class StepRunner {
   BatchRow* rows_;
   BatchRow* draft_rows_;
   int32_t* scored_tokens_;
+  int32_t* token_loras_;
+  int32_t* sample_loras_;
   StepOutputs outputs_;
   std::map<StepShape, std::unique_ptr<Graph>> graphs_;
 };

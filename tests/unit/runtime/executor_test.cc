@@ -5,8 +5,10 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <numeric>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -43,7 +45,9 @@ class ExecutorTest : public testing::Test {
     options_.config_json =
         ReadTextFile(options_.model_folder + "/config.json").value();
     const auto text = ReadTextFile(std::string(kTiny) + "/expected.json");
-    cases_ = JsonField::ParseObject(text.value()).value()["greedy"].Items();
+    const JsonField expected = JsonField::ParseObject(text.value()).value();
+    cases_ = expected["greedy"].Items();
+    adapter_cases_ = expected["adapters"];
   }
 
   void Speculate(SpeculationMethod method) {
@@ -109,6 +113,7 @@ class ExecutorTest : public testing::Test {
 
   WorkerOptions options_;
   std::vector<JsonField> cases_;
+  std::optional<JsonField> adapter_cases_;
   std::unique_ptr<Backend> backend_ = CreateCpuBackend(1);
   std::unique_ptr<Executor> executor_;
   int64_t step_ = 0;
@@ -121,9 +126,13 @@ TEST_F(ExecutorTest, MatchesTransformersInEveryEpoch) {
 TEST_F(ExecutorTest, DFlashTakesItsAuthorsRounds) {
   Speculate(SpeculationMethod::kDFlash);
   for (const JsonField& test_case : cases_) {
-    std::vector<int32_t> expected = Integers(test_case["dflash_rounds"]);
-    expected.back() -=
-        std::accumulate(expected.begin(), expected.end(), 1) - kOutputs;
+    // The authors' last round is not cut at the limit.
+    std::vector<int32_t> expected;
+    int32_t left = kOutputs - 1;
+    for (const int32_t round : Integers(test_case["dflash_rounds"])) {
+      if (left > 0) expected.push_back(std::min(round, left));
+      left -= round;
+    }
     EXPECT_EQ(ExpectGreedyOutput(test_case, 15), expected);
   }
 }
@@ -135,6 +144,53 @@ TEST_F(ExecutorTest, NgramDraftsSaveSteps) {
     steps += ExpectGreedyOutput(test_case, 7).size();
   }
   EXPECT_LT(steps, cases_.size() * kOutputs * 3 / 4);
+}
+
+TEST_F(ExecutorTest, AdaptersMatchPeftInChunksBesideABaseRequest) {
+  options_.adapters = {.max_prompt_adapters = 2, .max_loras = 2};
+  const std::vector<std::pair<std::string, int>> adapters = {{"prompt-21", 21},
+                                                             {"prefix-5", 5},
+                                                             {"prompt-8", 8},
+                                                             {"p-tuning-8", 8},
+                                                             {"lora-4", 0}};
+  for (const auto& [name, num_virtual] : adapters) {
+    SCOPED_TRACE(name);
+    const JsonField test_case = (*adapter_cases_)[name].Items().at(0);
+    const std::vector<int32_t> expected = Integers(test_case["token_ids"]);
+    const std::string folder = std::string(kTiny) + "/adapters/" + name;
+    BeginEpoch();
+    std::vector<int32_t> base = Step(Admit(0, cases_[1], kOutputs))[0].tokens;
+
+    StepPlan plan = Admit(3, test_case, kOutputs);
+    plan.adapter_loads = {
+        {1, std::make_shared<AdapterFiles>(AdapterFiles{
+                ReadTextFile(folder + "/adapter_config.json").value(),
+                std::string(MapFile(folder + "/adapter_model.safetensors")
+                                .value()
+                                .bytes)})}};
+    Admission& admission = plan.admissions[0];
+    (num_virtual > 0 ? admission.prompt_adapter : admission.lora) = 1;
+    admission.tokens.insert(admission.tokens.begin(), num_virtual,
+                            int32_t{admission.tokens[0]});
+    admission.prompt_length += num_virtual;
+
+    std::vector<int32_t> tokens;
+    for (int left = admission.prompt_length; tokens.size() < expected.size();
+         plan = {}) {
+      const int count = std::clamp(left, 1, 3);
+      left -= count;
+      plan.rows = {{3, count, left <= 0 ? 1 : 0}, {0, 1, 1}};
+      const std::vector<RowResult> rows = Step(plan);
+      base.push_back(rows[1].tokens.at(0));
+      if (left > 0) continue;
+      EXPECT_NEAR(rows[0].logprobs.at(0).chosen.logprob,
+                  test_case["logprobs"].Items()[tokens.size()].Number(), 1e-3);
+      tokens.push_back(rows[0].tokens.at(0));
+    }
+    EXPECT_EQ(tokens, expected);
+    EXPECT_TRUE(std::equal(base.begin(), base.end(),
+                           Integers(cases_[1]["token_ids"]).begin()));
+  }
 }
 
 TEST_F(ExecutorTest, SurplusStepYieldsNothing) {
@@ -184,6 +240,7 @@ TEST_F(ExecutorTest, RefusesPlansThatWouldLeaveItsBuffers) {
       {[](StepPlan& p) { p.admissions[0].sampling.logit_bias = {{-1, 1}}; },
        "vocabulary"},
       {[](StepPlan& p) { p.admissions[0].sampling.logprobs = 21; }, "too many"},
+      {[](StepPlan& p) { p.admissions[0].lora = 0; }, "not loaded"},
       {[](StepPlan& p) { p.grants[0].blocks[0] = 64; }, "outside the pool"},
       {[](StepPlan& p) { p.grants[0].blocks.push_back(0); }, "more than 16"},
       {[](StepPlan& p) { p.rows.push_back(p.rows[0]); }, "two rows"},
@@ -227,9 +284,11 @@ TEST_F(ExecutorTest, DummyWeightsGiveVariedFiniteLogits) {
 
 TEST(StepLayoutTest, PadsOnlyBatchesOfLikeRows) {
   const std::unique_ptr<Backend> backend = CreateCpuBackend(1);
-  Arena arena(backend->device());
-  SlotStore slots(
-      arena, {.max_model_len = 64, .max_num_seqs = 8, .block_size = 16}, 9);
+  ModelContext context(
+      *backend, {.max_model_len = 64, .max_num_seqs = 8, .block_size = 16}, 0);
+  const ModelConfig model;
+  SlotStore slots(context.arena(), context.options(), 9,
+                  AdapterStore::Create(context, model).value());
   StepPlan plan;
   for (int slot = 0; slot < 3; ++slot) {
     plan.admissions.push_back({slot, {1}, 1, 0, 9, {.temperature = 0}});

@@ -1,0 +1,1 @@
+quire_library(quire_adapter quire_common PkgConfig::pcre2)

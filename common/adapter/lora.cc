@@ -1,0 +1,233 @@
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+#include <cmath>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "common/adapter/adapter_tensors.h"
+#include "common/status.h"
+
+namespace quire {
+namespace {
+
+constexpr std::string_view kWrapper = "base_model.model.";
+constexpr std::string_view kSuffixA = ".lora_A.weight";
+constexpr size_t kMaxPatterns = 4096;
+
+// PEFT's alpha_pattern: the first expression that matches the end of a module's
+// path, from a dot or from its start, gives that module's alpha. PEFT saves
+// them sorted, which is the order here.
+class AlphaTable {
+ public:
+  explicit AlphaTable(const JsonField& config)
+      : default_(config["lora_alpha"].Number(8)) {
+    const JsonField patterns = config["alpha_pattern"];
+    const std::vector<std::string> keys = patterns.Keys();
+    if (keys.size() > kMaxPatterns) {
+      patterns.Fail(Concat("has more than ", kMaxPatterns, " entries"));
+      return;
+    }
+    for (const std::string& key : keys) {
+      // The limit keeps a pathological expression from stalling a load.
+      const std::string expression =
+          Concat("(*LIMIT_MATCH=10000)(?:^|\\.)(?:", key, ")$");
+      int error = 0;
+      PCRE2_SIZE offset = 0;
+      Code code(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(expression.data()),
+                              expression.size(), 0, &error, &offset, nullptr),
+                pcre2_code_free);
+      if (code == nullptr) {
+        patterns.Fail(Concat("has a bad expression: ", ToJsonString(key)));
+        return;
+      }
+      entries_.emplace_back(std::move(code), patterns[key].Number());
+    }
+  }
+
+  absl::StatusOr<double> For(std::string_view path) const {
+    const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match(
+        pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
+    for (const auto& [code, alpha] : entries_) {
+      const int result =
+          pcre2_match(code.get(), reinterpret_cast<PCRE2_SPTR>(path.data()),
+                      path.size(), 0, 0, match.get(), nullptr);
+      if (result >= 0) return alpha;
+      if (result != PCRE2_ERROR_NOMATCH) {
+        return InvalidArgument("alpha_pattern takes too long to match");
+      }
+    }
+    return default_;
+  }
+
+ private:
+  using Code = std::unique_ptr<pcre2_code, void (*)(pcre2_code*)>;
+
+  double default_;
+  std::vector<std::pair<Code, double>> entries_;
+};
+
+void RefuseUnimplemented(const JsonField& config) {
+  for (const char* key :
+       {"use_dora", "lora_bias", "trainable_token_indices", "target_parameters",
+        "layer_replication", "alora_invocation_tokens", "use_qalora",
+        "fan_in_fan_out", "use_bdlora", "arrow_config", "kasa_config"}) {
+    RefuseIfSet(config[key]);
+  }
+  if (const JsonField bias = config["bias"]; bias.String("none") != "none") {
+    bias.Fail(Concat(bias.Excerpt(), " is not implemented"));
+  }
+  const JsonField init = config["init_lora_weights"];
+  const std::set<std::string> harmless = {"true", "false", "\"gaussian\"",
+                                          "\"eva\"", "\"orthogonal\""};
+  if (init.present() && !harmless.contains(init.Dump())) {
+    init.Fail(Concat(init.Excerpt(),
+                     " is not implemented, as it may change the base weights; "
+                     "save the adapter again as a plain LoRA"));
+  }
+}
+
+struct Site {
+  int layer = 0;
+  std::vector<LoraTarget> targets;  // Several share a module's rows evenly.
+  int64_t inputs = 0;
+  int64_t outputs = 0;
+};
+
+std::optional<Site> FindSite(std::string_view path, const ModelConfig& model) {
+  const int hidden = model.hidden_size;
+  if (path == "lm_head" || path.ends_with(".lm_head")) {
+    return Site{0, {LoraTarget::kHead}, hidden, model.vocab_size};
+  }
+  constexpr std::string_view kLayers = "layers.";
+  const size_t at = path.rfind(kLayers);
+  if (at == std::string_view::npos || path.find("vision") < at) return {};
+  const std::string_view rest = path.substr(at + kLayers.size());
+  const std::string_view number = rest.substr(0, rest.find('.'));
+  int layer = 0;
+  if (!absl::SimpleAtoi(ToAbsl(number), &layer) || layer < 0 ||
+      layer >= std::ssize(model.layers)) {
+    return {};
+  }
+  const int query = model.num_heads * model.head_dim;
+  const int kv = model.num_kv_heads * model.head_dim;
+  const int inner = model.intermediate_size;
+  using enum LoraTarget;
+  const std::pair<std::string_view, Site> sites[] = {
+      {".self_attn.q_proj", {layer, {kQuery}, hidden, query}},
+      {".self_attn.k_proj", {layer, {kKey}, hidden, kv}},
+      {".self_attn.v_proj", {layer, {kValue}, hidden, kv}},
+      {".self_attn.o_proj", {layer, {kOutput}, query, hidden}},
+      {".mlp.gate_proj", {layer, {kGate}, hidden, inner}},
+      {".mlp.up_proj", {layer, {kUp}, hidden, inner}},
+      {".mlp.gate_up_proj", {layer, {kGate, kUp}, hidden, 2 * inner}},
+      {".mlp.down_proj", {layer, {kDown}, inner, hidden}}};
+  for (const auto& [name, site] : sites) {
+    if (rest.substr(number.size()) == name) return site;
+  }
+  return {};
+}
+
+class LoraParser {
+ public:
+  LoraParser(const JsonField& config, const TensorMap& tensors,
+             const ModelConfig& model, int max_rank)
+      : tensors_(&tensors),
+        model_(&model),
+        max_rank_(max_rank),
+        alphas_(config),
+        rank_stabilized_(config["use_rslora"].Bool(false)) {}
+
+  absl::StatusOr<Adapter> Parse() {
+    for (const auto& [name, tensor] : *tensors_) {
+      if (!name.ends_with(kSuffixA)) continue;
+      QUIRE_RETURN_IF_ERROR(
+          AddModule(name.substr(0, name.size() - kSuffixA.size()), tensor));
+    }
+    for (const auto& [name, tensor] : *tensors_) {
+      if (used_.contains(name)) continue;
+      return InvalidArgument("tensor ", ToJsonString(name),
+                             " is not implemented: a LoRA may have only lora_A "
+                             "and lora_B weights of linear layers");
+    }
+    if (adapter_.modules.empty()) {
+      return InvalidArgument("the LoRA has no tensors");
+    }
+    return std::move(adapter_);
+  }
+
+ private:
+  absl::Status AddModule(const std::string& module, const StoredTensor& first) {
+    std::string_view path = module;
+    if (path.starts_with(kWrapper)) path.remove_prefix(kWrapper.size());
+    const std::optional<Site> site = FindSite(path, *model_);
+    if (!site) {
+      return InvalidArgument("the LoRA adapts ", ToJsonString(path),
+                             ", which is no linear layer of this model");
+    }
+    const int64_t rank = first.shape.empty() ? 0 : first.shape[0];
+    if (rank < 1 || rank > max_rank_) {
+      return InvalidArgument(ToJsonString(path), " has rank ", rank,
+                             ", but --max-lora-rank is ", max_rank_);
+    }
+    QUIRE_ASSIGN_OR_RETURN(const AdapterMatrix a,
+                           Use(Concat(module, kSuffixA), rank, site->inputs));
+    QUIRE_ASSIGN_OR_RETURN(AdapterMatrix b,
+                           Use(module + ".lora_B.weight", site->outputs, rank));
+    // Beside a LoRA on the head, PEFT saves a copy of the model's own.
+    if (const std::string base = module + ".base_layer.weight";
+        site->targets[0] == LoraTarget::kHead && tensors_->contains(base)) {
+      QUIRE_RETURN_IF_ERROR(Use(base, site->outputs, site->inputs).status());
+    }
+    QUIRE_ASSIGN_OR_RETURN(const double alpha, alphas_.For(path));
+    const auto scale = static_cast<float>(
+        alpha / (rank_stabilized_ ? std::sqrt(rank) : a.rows));
+    if (!std::isfinite(scale))
+      return InvalidArgument("lora_alpha is too large");
+
+    b.rows /= static_cast<int>(site->targets.size());
+    for (const LoraTarget target : site->targets) {
+      if (!adapted_.emplace(site->layer, target).second) {
+        return InvalidArgument("the LoRA adapts ", ToJsonString(path),
+                               " twice");
+      }
+      adapter_.modules.push_back({site->layer, target, a, b, scale});
+      b.data += SizeOf(b.dtype) * b.rows * b.cols;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<AdapterMatrix> Use(const std::string& name, int64_t rows,
+                                    int64_t cols) {
+    used_.insert(name);
+    return FindMatrix(*tensors_, name, rows, cols);
+  }
+
+  const TensorMap* tensors_;
+  const ModelConfig* model_;
+  int max_rank_;
+  AlphaTable alphas_;
+  bool rank_stabilized_;
+  std::set<std::string> used_;
+  std::set<std::pair<int, LoraTarget>> adapted_;
+  Adapter adapter_{.kind = AdapterKind::kLora};
+};
+
+}  // namespace
+
+absl::StatusOr<Adapter> ParseLora(const JsonField& config,
+                                  const TensorMap& tensors,
+                                  const ModelConfig& model, int max_rank) {
+  RefuseUnimplemented(config);
+  LoraParser parser(config, tensors, model, max_rank);
+  QUIRE_RETURN_IF_ERROR(Annotate(config.status(), "adapter_config.json"));
+  return parser.Parse();
+}
+
+}  // namespace quire

@@ -1,0 +1,58 @@
+"""A worker's death is a pause in the stream, and no worker outlives its coordinator."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from server import PATIENCE, TINY, pb, serve, wait_until
+from test_models import FLOAT32, GPU, needs_gpu
+
+FAULTS = pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+
+
+def stream_through_fault(server, prompt_ids, count, fault):
+    """Returns the tokens of a stream whose last rank gets `fault` after the first token."""
+    request = pb.GenerateRequest(
+        token_ids={"ids": prompt_ids}, sampling={"temperature": 0}, stopping={"max_tokens": count, "ignore_eos": True}
+    )
+    victim = server.worker_pids()[-1]
+    tokens: list[int] = []
+    for response in server.inference.Generate(request, timeout=PATIENCE):
+        if response.token_ids and not tokens and fault:
+            os.kill(victim, fault)
+        tokens += response.token_ids
+    assert not fault or victim not in server.worker_pids()
+    return tokens
+
+
+@FAULTS
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_stream_outlives_its_worker(ranks, fault, expected):
+    prompt = expected["greedy"][0]["prompt_ids"]
+    with serve(TINY, *FLOAT32, "--tensor-parallel-size", ranks, "--step-timeout", 3) as server:
+        assert stream_through_fault(server, prompt, 400, fault) == stream_through_fault(server, prompt, 400, None)
+
+
+@needs_gpu
+@FAULTS
+def test_gpu_stream_outlives_an_nccl_rank(fault, expected):
+    sample = expected["greedy"][0]
+    with serve(TINY, *GPU, "--tensor-parallel-size", 2, "--device-ids", "0,0", "--step-timeout", 4) as server:
+        tokens = stream_through_fault(server, sample["prompt_ids"], 24, fault)
+        assert tokens == stream_through_fault(server, sample["prompt_ids"], 24, None)
+
+
+def test_workers_end_with_a_killed_coordinator():
+    def ended(pid):
+        try:
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+        except OSError:
+            return True
+
+    with serve(TINY, *FLOAT32, "--tensor-parallel-size", 2) as server:
+        workers = server.worker_pids()
+        assert len(workers) == 2
+        os.kill(workers[0], signal.SIGSTOP)
+        server.process.kill()
+        wait_until(lambda: all(map(ended, workers)))

@@ -1,0 +1,5 @@
+quire_test(lora_test quire_cpu quire_kernel_testing)
+if(QUIRE_HAS_CUDA)
+  target_link_libraries(lora_test PRIVATE quire_cuda_lora)
+  target_compile_definitions(lora_test PRIVATE QUIRE_TEST_CUDA)
+endif()

@@ -83,11 +83,11 @@ absl::Status Group::Dispatch(int rank, const WorkerMessage& message) {
 }
 
 void Group::FormIfGathered() {
-  const bool any_detached = std::ranges::any_of(
-      ranks_, [](const Rank& rank) { return rank.detached_since.has_value(); });
+  const bool any_gone = std::ranges::any_of(
+      ranks_, [](const Rank& rank) { return rank.gone_since.has_value(); });
   const Time now = host_.Now();
-  if (phase_ != Phase::kGathering || !AllReached(Stage::kLoaded) ||
-      any_detached || now < form_at_) {
+  if (phase_ != Phase::kGathering || !AllReached(Stage::kLoaded) || any_gone ||
+      now < form_at_) {
     return;
   }
   phase_ = Phase::kForming;

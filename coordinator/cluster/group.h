@@ -89,7 +89,9 @@ class Group {
     Stage stage = Stage::kAbsent;
     Time since;  // Of the stage, up to kLoading.
     std::optional<Time> stopped_since;
-    std::optional<Time> detached_since;
+    // Since its process or its stream ended, whichever was first.
+    std::optional<Time> gone_since;
+    bool detached = false;
     PoolOffer offer;
     int64_t acknowledged = 0;  // The last step that it has answered.
   };
@@ -106,6 +108,7 @@ class Group {
 
   // Failures and restarts, in supervision.cc.
   void Supervise(int rank, Time now);
+  void AwaitDeparture(int rank, bool ended, Time now);
   void CheckGroupDeadline(Time now);
   void Replace(int rank, const absl::Status& cause);
   void Fail(const absl::Status& cause);

@@ -22,6 +22,8 @@ constexpr std::chrono::seconds kStableAfter(10);
 // One fault shows in several ways, in any order: a peer's error, a closed
 // stream, an exit. Those within this time of each other count as one.
 constexpr milliseconds kSettleTime(100);
+// At start-up the cause matters more than the delay.
+constexpr milliseconds kStartupSettleTime(2000);
 
 absl::Status Overdue(std::string_view who, std::string_view what,
                      milliseconds limit) {
@@ -32,8 +34,7 @@ absl::Status Overdue(std::string_view who, std::string_view what,
 
 }  // namespace
 
-// Supervise takes it from here, since the exit status says more.
-void Group::OnDetached(int rank) { ranks_[rank].detached_since = host_.Now(); }
+void Group::OnDetached(int rank) { ranks_[rank].detached = true; }
 
 void Group::Tick() {
   const Time now = host_.Now();
@@ -66,12 +67,8 @@ void Group::Supervise(int rank, Time now) {
                late(state.since, options_.form_timeout)) {
       GiveUp(Overdue(Name(rank), "end on SIGKILL", options_.form_timeout));
     }
-  } else if (process == ProcessState::kEnded) {
-    Replace(rank, absl::UnavailableError(
-                      Concat(Name(rank), " ", host_.Ending(rank))));
-  } else if (late(state.detached_since, kSettleTime)) {
-    Replace(rank,
-            absl::UnavailableError(Concat(Name(rank), " lost its connection")));
+  } else if (process == ProcessState::kEnded || state.detached) {
+    AwaitDeparture(rank, process == ProcessState::kEnded, now);
   } else if (late(state.stopped_since, options_.step_timeout)) {
     Replace(rank, Overdue(Name(rank), "resume from a stop signal",
                           options_.step_timeout));
@@ -82,6 +79,19 @@ void Group::Supervise(int rank, Time now) {
              late(state.since, options_.load_timeout)) {
     Replace(rank, Overdue(Name(rank), "load the model", options_.load_timeout));
   }
+}
+
+// Waits a little for both the stream and the process to end, since the last
+// message or the exit status may name the cause.
+void Group::AwaitDeparture(int rank, bool ended, Time now) {
+  Rank& state = ranks_[rank];
+  if (!state.gone_since) state.gone_since = now;
+  const milliseconds patience = info_ ? kSettleTime : kStartupSettleTime;
+  const bool has_stream = state.stage >= Stage::kLoading && !state.detached;
+  if ((!ended || has_stream) && now - *state.gone_since < patience) return;
+  Replace(rank, absl::UnavailableError(Concat(
+                    Name(rank), " ",
+                    ended ? host_.Ending(rank) : "lost its connection")));
 }
 
 // One stuck rank holds the others up in a collective. Unless it is known to

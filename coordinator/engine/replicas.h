@@ -4,6 +4,7 @@
 #define QUIRE_COORDINATOR_ENGINE_REPLICAS_H_
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -70,7 +71,7 @@ class Replicas final : public GroupListener {
   EventQueue& events_;
 
   std::mutex mutex_;
-  std::vector<Replica> replicas_;          // Guarded by mutex_.
+  std::deque<Replica> replicas_;           // Guarded by mutex_.
   std::map<SequenceId, Sequence> parked_;  // Likewise. They await a restart.
 
   mutable std::mutex snapshot_mutex_;   // Taken after mutex_.

@@ -46,9 +46,14 @@ int32_t DraftPolicy::Choose(const DraftRoom& room) const {
   if (!adaptive_) return room.max_draft_length;
   const size_t num_allowed = NumAllowed(room.max_draft_length);
   if (num_allowed == 1) return 0;
-  const size_t best = Best(LoadClass(room.num_decoding), num_allowed);
-  if (steps_until_trial_ > 0) return lengths_[best];
-  return lengths_[(best + 1 + (num_trials_ % (num_allowed - 1))) % num_allowed];
+  const int32_t load_class = LoadClass(room.num_decoding);
+  size_t index = Best(load_class, num_allowed);
+  if (steps_until_trial_ <= 0) {
+    index = (index + 1 + (num_trials_ % (num_allowed - 1))) % num_allowed;
+  }
+  // A long draft can cost many plain steps, so lengths are timed from the
+  // shortest up.
+  return lengths_[std::min(index, FirstUntimed(load_class))];
 }
 
 void DraftPolicy::OnPlanned() {
@@ -76,10 +81,16 @@ size_t DraftPolicy::NumAllowed(int32_t max_length) const {
   return std::ranges::upper_bound(lengths_, max_length) - lengths_.begin();
 }
 
+size_t DraftPolicy::FirstUntimed(int32_t load_class) const {
+  const auto load = loads_.find(load_class);
+  if (load == loads_.end()) return 0;
+  const std::vector<double>& seconds = load->second.seconds;
+  return std::ranges::find(seconds, 0.0) - seconds.begin();
+}
+
 // Costs are judged against a plain step, so a new load starts with one.
 size_t DraftPolicy::Best(int32_t load_class, size_t num_allowed) const {
-  const auto load = loads_.find(load_class);
-  if (load == loads_.end() || load->second.seconds[0] == 0) return 0;
+  if (FirstUntimed(load_class) == 0) return 0;
   size_t best = 0;
   double best_rate = 1;
   for (size_t i = 1; i < num_allowed; ++i) {

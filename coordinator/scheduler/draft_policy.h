@@ -39,6 +39,7 @@ class DraftPolicy {
   };
 
   size_t NumAllowed(int32_t max_length) const;
+  size_t FirstUntimed(int32_t load_class) const;
   size_t Best(int32_t load_class, size_t num_allowed) const;
   double RelativeCost(int32_t load_class, size_t index) const;
   double ExpectedTokens(int32_t length) const;

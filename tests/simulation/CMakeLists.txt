@@ -1,0 +1,2 @@
+add_subdirectory(stand_in)
+quire_test(simulation_test quire_scheduler quire_stand_in)

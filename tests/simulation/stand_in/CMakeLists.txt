@@ -1,0 +1,1 @@
+quire_library(quire_stand_in quire_common)

@@ -1,0 +1,182 @@
+#include "tests/simulation/stand_in/stand_in.h"
+
+#include <glog/logging.h>
+
+#include <algorithm>
+#include <iterator>
+
+#include "common/worker_options.h"
+
+namespace quire {
+namespace {
+
+uint64_t Mix(uint64_t state, uint64_t value) {
+  state = (state ^ value) * 0x9E3779B97F4A7C15U;
+  return state ^ (state >> 29);
+}
+
+// Given the hash of a position's whole context, itself included.
+int32_t Sample(uint64_t context, const SamplingParams& sampling,
+               int32_t vocab_size) {
+  const uint64_t noise = Mix(Mix(context, sampling.seed), sampling.choice + 1);
+  return static_cast<int32_t>((noise >> 8) % vocab_size);
+}
+
+PositionLogprobs Score(uint64_t context, int32_t token) {
+  return {.chosen = {token, -static_cast<float>(Mix(context, token) >> 44)}};
+}
+
+uint64_t KvOf(uint64_t context, int32_t token, const SamplingParams& sampling) {
+  return Mix(Mix(context + 1, token), sampling.top_k);
+}
+
+}  // namespace
+
+SerialRun RunSerially(const std::vector<int32_t>& prompt,
+                      const SamplingParams& sampling, int32_t num_tokens,
+                      int32_t vocab_size) {
+  SerialRun run;
+  uint64_t context = 0;
+  for (size_t i = 0; i < prompt.size(); ++i) {
+    if (i > 0) {
+      run.prompt_logprobs.push_back(Score(context, prompt[i]).chosen.logprob);
+    }
+    context = Mix(context, KvOf(context, prompt[i], sampling));
+  }
+  for (int32_t i = 0; i < num_tokens; ++i) {
+    const int32_t token = Sample(context, sampling, vocab_size);
+    run.tokens.push_back(token);
+    run.logprobs.push_back(Score(context, token).chosen.logprob);
+    context = Mix(context, KvOf(context, token, sampling));
+  }
+  return run;
+}
+
+StandIn::StandIn(const SchedulerOptions& limits, int32_t num_blocks,
+                 int32_t vocab_size, double acceptance, uint32_t seed)
+    : limits_(limits),
+      vocab_size_(vocab_size),
+      accepts_(acceptance),
+      random_(seed),
+      kv_(static_cast<size_t>(num_blocks) * limits.block_size),
+      slots_(limits.max_num_seqs) {
+  limits_.max_model_len =
+      std::max(limits.max_model_len, limits.worker_max_model_len);
+}
+
+StepResult StandIn::Run(const StepPlan& plan) {
+  CHECK_EQ(plan.step, ++last_step_);
+  CHECK(!plan.rows.empty());
+  Update(plan);
+  StepResult result{.step = plan.step, .device_seconds = 1e-3};
+  int32_t num_tokens = 0;
+  int32_t num_samples = 0;
+  std::vector<bool> seen(slots_.size());
+  for (const StepRow& row : plan.rows) {
+    CHECK(!seen.at(row.slot));
+    seen[row.slot] = true;
+    num_tokens += row.num_tokens;
+    num_samples += row.num_samples;
+    result.rows.push_back(RunRow(row));
+  }
+  CHECK_LE(num_tokens, limits_.max_num_batched_tokens);
+  CHECK_LE(num_samples,
+           MaxSamplesPerStep(limits_.max_num_seqs, limits_.max_drafts));
+  return result;
+}
+
+bool StandIn::Touches(const StepPlan& plan, uint64_t seed) const {
+  return std::ranges::any_of(plan.rows, [&](const StepRow& row) {
+    const auto admitted =
+        std::ranges::find(plan.admissions, row.slot, &Admission::slot);
+    const Admission& state = admitted != plan.admissions.end()
+                                 ? *admitted
+                                 : slots_.at(row.slot).value().state;
+    return state.sampling.seed == seed;
+  });
+}
+
+void StandIn::Update(const StepPlan& plan) {
+  for (const int32_t slot : plan.releases) {
+    CHECK(slots_.at(slot));
+    slots_[slot].reset();
+  }
+  for (const Admission& admission : plan.admissions) {
+    CHECK(!slots_.at(admission.slot));
+    CHECK_LT(admission.num_computed, std::ssize(admission.tokens));
+    CHECK_GT(admission.max_length, std::ssize(admission.tokens));
+    CHECK_LE(admission.max_length, limits_.max_model_len);
+    slots_[admission.slot] = Slot{admission};
+  }
+  for (const BlockGrant& grant : plan.grants) {
+    std::vector<int32_t>& blocks = slots_.at(grant.slot).value().blocks;
+    blocks.insert(blocks.end(), grant.blocks.begin(), grant.blocks.end());
+    CHECK_LT((std::ssize(blocks) - 1) * limits_.block_size,
+             limits_.max_model_len);
+  }
+}
+
+RowResult StandIn::RunRow(const StepRow& row) {
+  Slot& slot = slots_[row.slot].value();
+  Admission& state = slot.state;
+  const int32_t num_drafts = std::max(row.num_samples - 1, 0);
+  CHECK_GT(row.num_tokens, 0);
+  CHECK_LE(num_drafts, limits_.max_drafts);
+  RowResult result;
+  if (std::ssize(state.tokens) == state.max_length) {
+    CHECK_GT(limits_.max_drafts, 0) << "a step past a known length limit";
+    return result;
+  }
+  const int32_t end = state.num_computed + row.num_tokens - num_drafts;
+  CHECK_EQ(row.num_samples > 0, end == std::ssize(state.tokens));
+  if (num_drafts > 0) ScribbleDrafts(slot);
+
+  uint64_t context = 0;
+  while (state.num_computed < end) {
+    context = Compute(slot, state.num_computed++);
+    if (state.sampling.prompt_logprobs >= 0 &&
+        state.num_computed < state.prompt_length) {
+      result.prompt_logprobs.push_back(
+          Score(context, state.tokens[state.num_computed]));
+    }
+  }
+  result.num_drafts = std::min(num_drafts, state.max_length - 1 - end);
+  for (int32_t i = 0; i < row.num_samples && i <= result.num_drafts; ++i) {
+    if (i > 0 && !accepts_(random_)) break;
+    if (i > 0) context = Compute(slot, state.num_computed++);
+    const int32_t token = Sample(context, state.sampling, vocab_size_);
+    state.tokens.push_back(token);
+    result.tokens.push_back(token);
+    if (state.sampling.logprobs >= 0) {
+      result.logprobs.push_back(Score(context, token));
+    }
+  }
+  return result;
+}
+
+// The drafter and the rejected drafts write as far as the contract allows.
+void StandIn::ScribbleDrafts(const Slot& slot) {
+  const int32_t first = slot.state.num_computed;
+  const int32_t end =
+      std::min(first + limits_.max_drafts + 1, limits_.max_model_len);
+  for (int32_t position = first; position < end; ++position) {
+    Kv(slot, position) = random_();
+  }
+}
+
+// Writes a position's KV, and returns the hash of all the KV up to it.
+uint64_t StandIn::Compute(const Slot& slot, int32_t position) {
+  ++tokens_computed_;
+  uint64_t context = 0;
+  for (int32_t i = 0; i < position; ++i) context = Mix(context, Kv(slot, i));
+  Kv(slot, position) =
+      KvOf(context, slot.state.tokens.at(position), slot.state.sampling);
+  return Mix(context, Kv(slot, position));
+}
+
+uint64_t& StandIn::Kv(const Slot& slot, int32_t position) {
+  const size_t block = slot.blocks.at(position / limits_.block_size);
+  return kv_.at((block * limits_.block_size) + (position % limits_.block_size));
+}
+
+}  // namespace quire

@@ -1,0 +1,66 @@
+// A group of workers whose "model" hashes all the KV that it reads, so that a
+// wrong, stale or overwritten block changes its output.
+
+#ifndef QUIRE_TESTS_SIMULATION_STAND_IN_STAND_IN_H_
+#define QUIRE_TESTS_SIMULATION_STAND_IN_STAND_IN_H_
+
+#include <cstdint>
+#include <optional>
+#include <random>
+#include <vector>
+
+#include "common/step.h"
+#include "coordinator/scheduler/options.h"
+
+namespace quire {
+
+// The model, run with no cache, batch or draft. `sampling.top_k` stands for an
+// adapter: it changes the KV.
+struct SerialRun {
+  std::vector<int32_t> tokens;
+  std::vector<float> logprobs;
+  std::vector<float> prompt_logprobs;
+};
+SerialRun RunSerially(const std::vector<int32_t>& prompt,
+                      const SamplingParams& sampling, int32_t num_tokens,
+                      int32_t vocab_size);
+
+// It aborts on a plan that breaks the contract in common/step.h.
+class StandIn {
+ public:
+  // Each draft is accepted with probability `acceptance`.
+  StandIn(const SchedulerOptions& limits, int32_t num_blocks,
+          int32_t vocab_size, double acceptance, uint32_t seed);
+
+  StepResult Run(const StepPlan& plan);
+
+  // Whether `plan` would run a sequence whose sampling has this seed.
+  bool Touches(const StepPlan& plan, uint64_t seed) const;
+
+  int64_t tokens_computed() const { return tokens_computed_; }
+
+ private:
+  struct Slot {
+    Admission state;  // `tokens` and `num_computed` are kept up to date.
+    std::vector<int32_t> blocks;
+  };
+
+  void Update(const StepPlan& plan);
+  RowResult RunRow(const StepRow& row);
+  void ScribbleDrafts(const Slot& slot);
+  uint64_t Compute(const Slot& slot, int32_t position);
+  uint64_t& Kv(const Slot& slot, int32_t position);
+
+  SchedulerOptions limits_;
+  int32_t vocab_size_;
+  std::bernoulli_distribution accepts_;
+  std::mt19937 random_;
+  std::vector<uint64_t> kv_;
+  std::vector<std::optional<Slot>> slots_;
+  int64_t last_step_ = 0;
+  int64_t tokens_computed_ = 0;
+};
+
+}  // namespace quire
+
+#endif  // QUIRE_TESTS_SIMULATION_STAND_IN_STAND_IN_H_

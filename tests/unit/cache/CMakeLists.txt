@@ -1,0 +1,1 @@
+quire_test(cache_test quire_cache)

@@ -1,0 +1,1 @@
+quire_test(cluster_test quire_cluster)

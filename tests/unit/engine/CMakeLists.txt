@@ -1,0 +1,1 @@
+quire_test(engine_test quire_engine quire_stand_in)

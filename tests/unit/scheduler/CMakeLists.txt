@@ -1,0 +1,1 @@
+quire_test(scheduler_test quire_scheduler quire_stand_in)

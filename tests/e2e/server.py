@@ -1,8 +1,8 @@
 """Starts `quire serve` for a test. Needs only grpcio and protobuf, so it also runs on a bare GPU host.
 
-    with serve(TINY, "--dtype", "float32") as server:
-        reply = server.inference.GenerateUnary(pb.GenerateRequest(text="def", stopping={"max_tokens": 4}))
-        status, body = server.post("/v1/completions", {"prompt": "def"})
+with serve(TINY, "--dtype", "float32") as server:
+    reply = server.inference.GenerateUnary(pb.GenerateRequest(text="def", stopping={"max_tokens": 4}))
+    status, body = server.post("/v1/completions", {"prompt": "def"})
 """
 
 import contextlib
@@ -88,8 +88,8 @@ class Server:
         self.process = process
         self.pid = process.pid
         self.log_path = log_path
-        self.port = int(self.wait_for_log(r"HTTP on https?://\S+:(\d+)\s")[1])
-        self.grpc_port = int(self.wait_for_log(r"gRPC on \S+:(\d+)\s")[1])
+        self.port = int(self.wait_for_log(r"HTTP on https?://\S+:(\d+)\D")[1])
+        self.grpc_port = int(self.wait_for_log(r"gRPC on \S+:(\d+)\D")[1])
         self.url = f"http://127.0.0.1:{self.port}"
         self.grpc_address = f"127.0.0.1:{self.grpc_port}"
         options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
@@ -132,6 +132,23 @@ class Server:
                     pids.append(int(stat.parent.name))
         return sorted(pids)
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Freezes the workers, so that requests stay unfinished for as long as a test needs."""
+        pids = self.worker_pids()
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGCONT)
+
+    def wait_for_requests(self, count: int) -> None:
+        """Waits until exactly this many choices are running or waiting."""
+        self.wait_for(lambda: self.metric("vllm:num_requests_(?:running|waiting)") == count)
+
     def connect(self) -> http.client.HTTPConnection:
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
 
@@ -156,8 +173,8 @@ class Server:
         return response.status, reply
 
     def metric(self, name: str, **labels: str) -> float:
-        """The sum of the series that have this name and these labels."""
-        series = re.findall(rf"^{re.escape(name)}(\{{.*\}})? (\S+)$", self.get("/metrics")[1], re.MULTILINE)
+        """The sum of the series whose name matches this pattern, and that have these labels."""
+        series = re.findall(rf"^{name}(\{{.*\}})? (\S+)$", self.get("/metrics")[1], re.MULTILINE)
         assert series, f"there is no metric {name}"
         wanted = [f'{key}="{value}"' for key, value in labels.items()]
         return sum(float(value) for found, value in series if all(label in found for label in wanted))

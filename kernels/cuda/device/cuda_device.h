@@ -25,17 +25,23 @@ struct DeviceOptions {
   bool allow_overlap = true;
 };
 
+// 0 where there is no driver.
+int CountDevices();
+
 class CudaDevice : public Device {
  public:
   static absl::StatusOr<std::unique_ptr<CudaDevice>> Create(
       int device_id, DeviceOptions options = {});
 
   virtual const DeviceTraits& traits() const = 0;
+  // Also makes this GPU the calling thread's current one.
   virtual cudaStream_t stream() const = 0;
   // These keep the first failure for status().
   virtual void Check(cudaError_t error, const char* what) = 0;
   virtual void Fail(absl::Status status) = 0;
-  // Raises a kernel's limit on dynamic shared memory, if it needs raising.
+  // Lets a kernel use `bytes` of dynamic shared memory. Every kernel also gets
+  // the same split of an SM's memory between L1 and shared: an SM must drain
+  // before it changes the split, which would stop launches from overlapping.
   virtual void ReserveSharedMemory(const void* kernel, int bytes) = 0;
 };
 

@@ -1,0 +1,1 @@
+quire_library(quire_cuda_sampling quire_cuda_device)

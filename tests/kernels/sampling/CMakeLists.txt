@@ -1,0 +1,5 @@
+quire_test(sampling_test quire_cpu quire_kernel_testing)
+if(QUIRE_HAS_CUDA)
+  target_link_libraries(sampling_test PRIVATE quire_cuda_sampling)
+  set_source_files_properties(sampler_group.cc PROPERTIES COMPILE_DEFINITIONS QUIRE_HAS_CUDA)
+endif()

@@ -1,0 +1,1 @@
+quire_library(quire_kernel_testing quire_kernels GTest::gtest)

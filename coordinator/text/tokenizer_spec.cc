@@ -20,7 +20,6 @@ using StageReader = absl::Status (*)(Json, TokenizerSpec&);
 constexpr size_t kMaxStages = 16;
 constexpr size_t kMaxStageTextBytes = 16;
 constexpr size_t kMaxAddedTokenBytes = 1024;
-constexpr std::string_view kSpaceMarker = "▁";
 constexpr std::string_view kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
@@ -333,24 +332,6 @@ absl::Status ReadAddedTokens(Json root, Json config, TokenizerSpec& spec) {
   return absl::OkStatus();
 }
 
-// transformers' LlamaTokenizer replaces the file's way of marking spaces with
-// its own, which by default adds none after a special token.
-void ApplyLlamaTokenizerClass(Json config, TokenizerSpec& spec) {
-  if (!Text(config["tokenizer_class"]).starts_with("LlamaTokenizer") ||
-      spec.model.byte_level || !spec.model.byte_fallback) {
-    return;
-  }
-  MarkSpaces mark{.marker = std::string(kSpaceMarker)};
-  if (!Get(config["add_prefix_space"], true)) {
-    mark.prepend = PrependScheme::kNever;
-  } else if (!Get(config["legacy"], false)) {
-    mark.prepend = PrependScheme::kFirst;
-  }
-  spec.decoder.strip_leading_space = mark.prepend != PrependScheme::kNever;
-  spec.normalizer.clear();
-  spec.pre_tokenizer = {std::move(mark)};
-}
-
 }  // namespace
 
 absl::StatusOr<TokenizerSpec> ParseTokenizerSpec(std::string_view json,
@@ -377,7 +358,6 @@ absl::StatusOr<TokenizerSpec> ParseTokenizerSpec(std::string_view json,
                                    ReadPostProcessor, spec));
   QUIRE_RETURN_IF_ERROR(
       Annotate(ReadDecoder(root["decoder"], spec.decoder), "decoder"));
-  ApplyLlamaTokenizerClass(config, spec);
   return spec;
 }
 

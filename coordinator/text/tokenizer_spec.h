@@ -46,8 +46,7 @@ struct TokenizerSpec {
   DecoderSpec decoder;
 };
 
-// `config_json` is tokenizer_config.json, which transformers lets add tokens
-// and change how Llama 2 style tokenizers begin a text.
+// `config_json` is tokenizer_config.json, which may list more added tokens.
 absl::StatusOr<TokenizerSpec> ParseTokenizerSpec(std::string_view json,
                                                  std::string_view config_json);
 

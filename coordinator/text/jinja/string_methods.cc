@@ -38,6 +38,15 @@ bool IsLetter(char32_t c) {
   return Category(c) >= UTF8PROC_CATEGORY_LU &&
          Category(c) <= UTF8PROC_CATEGORY_LO;
 }
+bool IsCaseIgnorable(char32_t c) {
+  return c == '\'' || c == U'’' || c == '.' || c == ':' ||
+         Category(c) == UTF8PROC_CATEGORY_MN ||
+         Category(c) == UTF8PROC_CATEGORY_CF;
+}
+bool StartsCased(std::string_view text) {
+  text = TrimStart(text, IsCaseIgnorable);
+  return !text.empty() && IsCased(PopCodePoint(text));
+}
 bool IsDigit(char32_t c) { return Category(c) == UTF8PROC_CATEGORY_ND; }
 bool IsLetterOrDigit(char32_t c) { return IsLetter(c) || IsDigit(c); }
 bool IsNotSpace(char32_t c) { return !IsPythonSpace(c); }
@@ -260,8 +269,12 @@ Value CapitalizeOrTitle(Call& call) {
   bool starts_word = true;
   for (std::string_view rest = lower; !rest.empty();) {
     const char32_t c = PopCodePoint(rest);
-    AppendCodePoint(starts_word ? utf8proc_totitle(static_cast<int32_t>(c)) : c,
-                    result);
+    if (starts_word && c == U'ß') {
+      result += "Ss";
+    } else {
+      AppendCodePoint(
+          starts_word ? utf8proc_totitle(static_cast<int32_t>(c)) : c, result);
+    }
     starts_word = call.name == "title" && !IsCased(c);
   }
   return NewText(call, result);
@@ -315,16 +328,14 @@ std::string Lowercase(std::string_view text) {
   char32_t previous = 0;
   while (!text.empty()) {
     const char32_t c = PopCodePoint(text);
-    std::string_view rest = text;
-    if (c == U'Σ' && IsCased(previous) &&
-        (rest.empty() || !IsCased(PopCodePoint(rest)))) {
+    if (c == U'Σ' && IsCased(previous) && !StartsCased(text)) {
       result += "ς";
     } else if (c == U'İ') {
       result += "i\u0307";
     } else {
       AppendCodePoint(utf8proc_tolower(static_cast<int32_t>(c)), result);
     }
-    previous = c;
+    if (!IsCaseIgnorable(c)) previous = c;
   }
   return result;
 }

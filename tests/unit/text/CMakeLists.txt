@@ -1,0 +1,1 @@
+quire_test(text_test quire_text)

@@ -16,7 +16,11 @@ namespace {
 constexpr int kBlockRows = 32 * kGroupRows;
 constexpr int kMaxPanelRows = 8 * kPanelUnit;
 constexpr int64_t kMaxPanelBytes = int64_t{256} * 1024;
-constexpr int kTasksPerThread = 4;
+constexpr int kTasksPerThread = 3;
+// With this few input rows memory is the limit, and longer panels stream
+// better.
+constexpr int kMaxStreamingInputs = 2 * kGroupRows;
+constexpr int kMaxStreamedRows = 32 * kPanelUnit;
 
 struct Patch {
   const float* inputs = nullptr;  // Packed.
@@ -155,11 +159,8 @@ class CpuLayerOps final : public LayerOps {
     const int width = args.gate_up.weight.rows / 2;
     ForEachPatch(args.x, args.gate_up.weight.Top(width),
                  [&](const Patch& patch) {
-                   // Small enough for the stack, where it stays in the cache.
-                   float products[kBlockRows * 2 * kMaxPanelRows];
-                   const Matrix gate{products, DType::kFloat32, patch.num_rows,
-                                     patch.num_cols, 2 * kMaxPanelRows};
-                   const Matrix up = gate.Cols(kMaxPanelRows, patch.num_cols);
+                   const Matrix gate = patch.Of(args.scratch);
+                   const Matrix up = patch.Of(args.scratch.Cols(width, width));
                    const Matrix out = patch.Of(args.out);
                    Multiply(patch, args.gate_up, 0, gate);
                    Multiply(patch, args.gate_up, width, up);
@@ -171,12 +172,14 @@ class CpuLayerOps final : public LayerOps {
   }
 
  private:
-  int PanelRows(const Matrix& weight) const {
+  int PanelRows(int inputs, const Matrix& weight) const {
     const int64_t row_bytes = std::max(weight.cols, 1) * SizeOf(weight.dtype);
     const int rows =
         std::min<int64_t>(kMaxPanelBytes / row_bytes,
                           weight.rows / (kTasksPerThread * pool_.size()));
-    return std::clamp(rows - rows % kPanelUnit, kPanelUnit, kMaxPanelRows);
+    return std::clamp(
+        rows - rows % kPanelUnit, kPanelUnit,
+        inputs <= kMaxStreamingInputs ? kMaxStreamedRows : kMaxPanelRows);
   }
 
   // Packs `x`, and covers x * weight^T with patches, in parallel.
@@ -191,7 +194,7 @@ class CpuLayerOps final : public LayerOps {
                     weight.dtype, packed + row * width);
         });
 
-    const int panel_rows = PanelRows(weight);
+    const int panel_rows = PanelRows(x.rows, weight);
     const int panels = CeilDiv(weight.rows, panel_rows);
     pool_.Run(CeilDiv(x.rows, kBlockRows) * panels,
               [&](int task, int /*thread*/) {

@@ -60,6 +60,17 @@ float FromSortKey(uint32_t key) {
   return std::bit_cast<float>(key >> 31 != 0 ? key & 0x7FFFFFFFU : ~key);
 }
 
+// Calls `visit` with the index of each logit that reaches `floor`.
+template <typename Visit>
+void ForEachKept(const float* logits, int count, float floor,
+                 const Visit& visit) {
+  for (int i = 0; (i = FindAtLeast(logits, i, count, floor)) < count;) {
+    for (const int end = std::min(i + 16, count); i < end; ++i) {
+      if (logits[i] >= floor) visit(i);
+    }
+  }
+}
+
 // The search for the greatest floor that leaves `wanted` tokens or mass.
 struct Selection {
   Draw* draw = nullptr;
@@ -68,20 +79,23 @@ struct Selection {
   int64_t wanted = 0;   // Less what lies above every key with that prefix.
 
   void Count(int count, int shift, int64_t* bins) const {
-    const float floor =
-        filter == Filter::kTopK
-            ? draw->floor
-            : std::max(draw->floor,
-                       draw->greatest.score +
-                           kLeastScaledWithMass * draw->state->temperature);
-    for (const float logit : std::span(draw->logits, count)) {
+    float floor = draw->floor;
+    if (filter == Filter::kTopP) {
+      floor =
+          std::max(floor, draw->greatest.score +
+                              kLeastScaledWithMass * draw->state->temperature);
+    }
+    if (prefix != 0)
+      floor = std::max(floor, FromSortKey(prefix << (shift + kDigitBits)));
+    ForEachKept(draw->logits, count, floor, [&](int i) {
+      const float logit = draw->logits[i];
       const uint64_t digits = SortKey(logit) >> shift;
-      if (digits >> kDigitBits != prefix || logit < floor) continue;
+      if (digits >> kDigitBits != prefix) return;
       bins[digits % kBins] +=
           filter == Filter::kTopK
               ? 1
               : static_cast<int64_t>(std::exp(draw->Scaled(logit)) * kUnitMass);
-    }
+    });
   }
 
   void SetTarget(const int64_t* bins) {
@@ -112,18 +126,17 @@ Candidate NoisyArgmax(const Draw& draw, const VocabShard& vocab) {
   // The most likely token is always kept, so the winner scores no less.
   float bar = GumbelNoise(NoiseUniform(draw.key, draw.greatest.token));
   Candidate best;
-  for (int i = 0; i < vocab.count; ++i) {
-    if (draw.logits[i] < draw.floor) continue;
+  ForEachKept(draw.logits, vocab.count, draw.floor, [&](int i) {
     const float scaled = draw.Scaled(draw.logits[i]);
     const float uniform = NoiseUniform(draw.key, vocab.first + i);
     // The noise is below -log(uniform), so the exponent alone rules out nearly
     // every token. One more unit covers rounding.
     const int halvings = 127 - (std::bit_cast<int32_t>(uniform) >> 23);
-    if (scaled + (halvings + 1) * std::numbers::ln2_v<float> < bar) continue;
+    if (scaled + (halvings + 1) * std::numbers::ln2_v<float> < bar) return;
     const float score = scaled + GumbelNoise(uniform);
     if (score > best.score) best = {score, vocab.first + i};
     bar = std::max(bar, score);
-  }
+  });
   return best;
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <type_traits>
 
 #include "kernels/cpu/simd_targets.h"
 
@@ -20,7 +19,7 @@ namespace {
 constexpr int kStep = 2 * kLanes;
 constexpr int kRegisters =
     HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 32 : 16;
-constexpr int kCacheLine = 64;
+constexpr int kOutputs = kRegisters == 32 ? kPanelUnit : kPanelUnit / 2;
 
 HWY_INLINE Floats LoadHalf(const float* weights, int half) {
   return Load(weights + half * kLanes);
@@ -54,7 +53,7 @@ void PackGroup(const Matrix& x, DType weight_dtype, float* packed) {
   }
 }
 
-template <int kInputs, int kOutputs, typename Weight>
+template <int kInputs, typename Weight>
 HWY_INLINE void Step(const float* x, const Weight* const (&weights)[kOutputs],
                      int64_t col, Floats (&sums)[kInputs][kOutputs]) {
   QUIRE_UNROLL
@@ -75,32 +74,22 @@ HWY_INLINE void Step(const float* x, const Weight* const (&weights)[kOutputs],
   }
 }
 
-// Computes columns [first, first + kOutputs) of `out`, as far as they exist.
-template <int kInputs, int kOutputs, typename Weight>
-void Tile(const float* x, const Matrix& weight, int first, const Matrix& out) {
-  const int count = std::min(kOutputs, weight.rows - first);
+// Computes columns first, first + spread... of `out`, as far as they exist.
+template <int kInputs, typename Weight>
+HWY_INLINE void Tile(const float* x, const Matrix& weight, int first,
+                     int spread, const Matrix& out) {
   const int64_t cols = weight.cols;
   const Weight* rows[kOutputs];
   Floats sums[kInputs][kOutputs];
   QUIRE_UNROLL
   for (int j = 0; j < kOutputs; ++j) {
-    rows[j] = weight.Row<Weight>(first + std::min(j, count - 1));
+    rows[j] = weight.Row<Weight>(std::min(first + j * spread, weight.rows - 1));
     QUIRE_UNROLL
     for (int i = 0; i < kInputs; ++i) sums[i][j] = Splat(0);
   }
 
-  // The hardware does not follow several short rows at once, so each tile
-  // fetches the next one's weights, as one run of addresses.
-  constexpr int kStepBytes = kOutputs * kStep * sizeof(Weight);
-  uintptr_t ahead = reinterpret_cast<uintptr_t>(rows[0]) +
-                    kOutputs * weight.stride * sizeof(Weight);
   int64_t col = 0;
   for (; col + kStep <= cols; col += kStep) {
-    QUIRE_UNROLL
-    for (int byte = 0; byte < kStepBytes; byte += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
-    }
-    ahead += kStepBytes;
     Step(x + col * kInputs, rows, col, sums);
   }
   if (col < cols) {
@@ -115,20 +104,22 @@ void Tile(const float* x, const Matrix& weight, int first, const Matrix& out) {
 
   QUIRE_UNROLL
   for (int j = 0; j < kOutputs; ++j) {
-    if (j == count) break;
+    if (first + j * spread >= weight.rows) break;
     QUIRE_UNROLL
     for (int i = 0; i < kInputs; ++i) {
-      out.Row<float>(i)[first + j] = Sum(sums[i][j]);
+      out.Row<float>(i)[first + j * spread] = Sum(sums[i][j]);
     }
   }
 }
 
 template <int kInputs, typename Weight>
 void MultiplyGroup(const float* x, const Matrix& weight, const Matrix& out) {
-  constexpr int kOutputs =
-      kInputs == 1 || kRegisters == 32 ? kPanelUnit : kPanelUnit / 2;
-  for (int first = 0; first < weight.rows; first += kOutputs) {
-    Tile<kInputs, kOutputs, Weight>(x, weight, first, out);
+  // A tile's weight rows lie far apart, so that successive tiles read a few
+  // long runs of memory. Hardware prefetches those twice as fast as adjacent
+  // rows.
+  const int spread = CeilDiv(weight.rows, kOutputs);
+  for (int first = 0; first < spread; ++first) {
+    Tile<kInputs, Weight>(x, weight, first, spread, out);
   }
 }
 

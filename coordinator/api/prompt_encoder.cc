@@ -21,6 +21,20 @@ absl::StatusOr<ChatContentFormat> ParseContentFormat(std::string_view name) {
       Excerpt(name));
 }
 
+// Puts a rendering error in the validator's form, "FIELD: problem".
+absl::Status NameField(const absl::Status& error) {
+  const std::string_view message = ToStd(error.message());
+  for (const std::string_view field :
+       {"messages", "tools", "chat_template_kwargs",
+        "continue_final_message"}) {
+    if (!message.starts_with(field)) continue;
+    const size_t end = std::min(message.find_first_of(" :"), message.size());
+    if (message.substr(end).starts_with(':')) return error;
+    return InvalidArgument(message.substr(0, end), ":", message.substr(end));
+  }
+  return Annotate(error, "messages");
+}
+
 }  // namespace
 
 PromptEncoder::PromptEncoder(const Tokenizer& tokenizer)
@@ -63,7 +77,9 @@ absl::StatusOr<std::string> PromptEncoder::Render(
     merged.update(*chat.kwargs);
     options.kwargs = &merged;
   }
-  return chat_template_->Render(*chat.messages, options);
+  auto text = chat_template_->Render(*chat.messages, options);
+  if (!text.ok()) return NameField(text.status());
+  return text;
 }
 
 absl::StatusOr<EncodedPrompt> PromptEncoder::Encode(

@@ -1,0 +1,1 @@
+quire_test(api_test quire_http)

@@ -20,6 +20,7 @@ using jinja::Value;
 struct Message {
   std::string role;
   std::vector<std::string> texts;
+  bool sent_as_parts = false;
   Dict fields;  // All that the client sent, less nulls.
 };
 
@@ -33,7 +34,7 @@ bool IsText(const Value& value, std::string_view text) {
   return value.is_string() && value.text() == text;
 }
 
-// Whether `node` is x.content or x['content'], perhaps filtered or sliced.
+// Whether `node` is content, x.content or x['content'], perhaps filtered.
 bool ReadsContent(const Node& node) {
   using Type = Node::Type;
   if (node.type == Type::kFilter || node.type == Type::kSlice) {
@@ -42,16 +43,19 @@ bool ReadsContent(const Node& node) {
   if (node.type == Type::kItem) {
     return node[1].type == Type::kConstant && IsText(node[1].value, "content");
   }
-  return node.type == Type::kAttribute && node.name() == "content";
+  return (node.type == Type::kAttribute || node.type == Type::kName) &&
+         node.name() == "content";
 }
 
 bool LoopsOverContent(const Node& node) {
-  if (node.type == Node::Type::kFor &&
-      (ReadsContent(node[1]) ||
-       (node[1].type == Node::Type::kName && node[1].name() == "content"))) {
-    return true;
-  }
-  return std::ranges::any_of(node.children, LoopsOverContent);
+  return (node.type == Node::Type::kFor && ReadsContent(node[1])) ||
+         std::ranges::any_of(node.children, LoopsOverContent);
+}
+
+bool AsksIfContentIsAString(const Node& node) {
+  return (node.type == Node::Type::kTest && node.name() == "string" &&
+          ReadsContent(node[0])) ||
+         std::ranges::any_of(node.children, AsksIfContentIsAString);
 }
 
 absl::StatusOr<std::vector<std::string>> ReadTexts(const Value& content) {
@@ -114,8 +118,10 @@ absl::StatusOr<Message> ReadMessage(const Value& source) {
   if (!role.is_string() || !role.truthy()) {
     return InvalidArgument("role must be a non-empty string");
   }
-  Message message{.role = role.text()};
-  QUIRE_ASSIGN_OR_RETURN(message.texts, ReadTexts(Field(source, "content")));
+  const Value content = Field(source, "content");
+  Message message{.role = role.text(), .sent_as_parts = content.has_items()};
+  QUIRE_ASSIGN_OR_RETURN(message.texts, ReadTexts(content));
+  if (message.texts.empty()) message.texts.emplace_back();
   for (const auto& [key, value] : source.dict().entries()) {
     if (value.absent()) continue;
     if (key.text() != "tool_calls") {
@@ -154,10 +160,11 @@ void MergeDeveloperIntoSystem(std::vector<Message>& messages) {
   messages = std::move(merged);
 }
 
-Value WriteMessage(Message message, bool content_as_parts) {
+Value WriteMessage(Message message, MessageStyle style) {
   Value content;
   // Templates that loop over content still print a tool's result as it is.
-  if (content_as_parts && message.role != "tool") {
+  if (style.takes_parts && (message.sent_as_parts || !style.takes_strings) &&
+      message.role != "tool") {
     List parts;
     for (std::string& text : message.texts) {
       Dict part;
@@ -177,7 +184,9 @@ Value WriteMessage(Message message, bool content_as_parts) {
 }  // namespace
 
 MessageStyle MessageStyle::Detect(std::string_view source, const Node& root) {
-  return {.content_as_parts = LoopsOverContent(root),
+  const bool takes_parts = LoopsOverContent(root);
+  return {.takes_parts = takes_parts,
+          .takes_strings = !takes_parts || AsksIfContentIsAString(root),
           .knows_developer_role = Contains(source, "'developer'") ||
                                   Contains(source, "\"developer\"")};
 }
@@ -206,13 +215,13 @@ absl::StatusOr<PreparedMessages> PrepareMessages(const Value& messages,
   PreparedMessages prepared;
   if (!final_mark.empty()) {
     std::vector<std::string>& texts = checked.back().texts;
-    if (texts.empty()) texts.emplace_back();
+
     prepared.final_text = texts.back();
     texts.back() += final_mark;
   }
   List written;
   for (Message& message : checked) {
-    written.push_back(WriteMessage(std::move(message), style.content_as_parts));
+    written.push_back(WriteMessage(std::move(message), style));
   }
   prepared.messages = Value::Sequence(std::move(written));
   return prepared;

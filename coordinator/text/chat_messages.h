@@ -16,7 +16,8 @@ namespace quire {
 struct MessageStyle {
   static MessageStyle Detect(std::string_view source, const jinja::Node& root);
 
-  bool content_as_parts = false;
+  bool takes_parts = false;
+  bool takes_strings = true;
   bool knows_developer_role = false;
 };
 

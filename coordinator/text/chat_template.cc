@@ -33,7 +33,8 @@ Compiled Compile(std::string source, ChatContentFormat format) {
   compiled.root = *std::move(root);
   compiled.style = MessageStyle::Detect(compiled.source, compiled.root);
   if (format != ChatContentFormat::kAuto) {
-    compiled.style.content_as_parts = format == ChatContentFormat::kParts;
+    compiled.style.takes_parts = format == ChatContentFormat::kParts;
+    compiled.style.takes_strings = !compiled.style.takes_parts;
   }
   return compiled;
 }

@@ -25,7 +25,7 @@ struct ChatRenderOptions {
 
 // vLLM's --chat-template-content-format: how a template wants message content.
 enum class ChatContentFormat {
-  kAuto,    // Parts if the template loops over a message's content.
+  kAuto,    // As sent if the template handles that, else the other form.
   kString,  // Text parts are joined with line feeds.
   kParts,   // A list of {"type": "text", "text": ...}; vLLM calls it "openai".
 };

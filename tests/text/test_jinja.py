@@ -42,30 +42,41 @@ s.startswith(' H'), s.endswith(('x', '\n')), 'abc'.removeprefix('a'), 'abc'.remo
 missing | default('x'), none | default('x'), '' | d('x', true), missing | default, missing | length, missing | list
 '12' | int, ' -1.9 ' | int, 'x' | int(7), 2.9 | int, true | int, none | int, '1e3' | float, 'x' | float, 2 | float
 2.5 | round, 2.675 | round(2), 2.11 | round(1, 'ceil'), 7 | round, -2.5 | abs
-n | sort, words | sort, words | sort(true, true), people | sort(attribute='pet.kind'), d | dictsort, wide | dictsort(by='value', reverse=true)
+n | sort, words | sort, words | sort(true, true), people | sort(attribute='pet.kind'), d | dictsort
+wide | dictsort(by='value', reverse=true)
 n | min, words | max, people | max(attribute='age'), [] | max, n | sum, people | sum('age', 1), words | unique | list
-n | join, n | join(', '), people | join('/', attribute='name'), s | list, s | first, n | last, [] | first, s | reverse, n | reverse | list
+n | join, n | join(', '), people | join('/', attribute='name'), s | list, s | first, n | last
+[] | first, s | reverse, n | reverse | list
 words | map('upper') | list, people | map(attribute='x', default=0) | list, words | map('replace', 'a', 'z') | list
-n | select('gt', 1) | list, [0, 1, ''] | reject | list, people | rejectattr('age', 'odd') | list, words | select('in', 'ab') | list
+n | select('gt', 1) | list, [0, 1, ''] | reject | list, people | rejectattr('age', 'odd') | list
+words | select('in', 'ab') | list
 people | selectattr('pet.kind', '==', 'cat') | first, none | selectattr('a') | list, 1 if [] | select else 0
-d | items | list, missing | items | list, n.index(1), words.count('a'), 9 is divisibleby 3, 1 is sameas true, n is not none
+d | items | list, missing | items | list, n.index(1), words.count('a'), 9 is divisibleby 3
+1 is sameas true, n is not none
+'{}{}{z}'.format(*n[:2], **d), dict(**d.a)
 range(3) | list, range(1, 7, 2) | list, range(3, 0, -1) | list, strftime_now('%%|%Y') | length
 """.strip().splitlines()
 
 STATEMENTS = [
     "{% for x in n %}{{ loop.index, loop.revindex0, loop.first, loop.last, loop.length, loop.nextitem }}{% endfor %}",
     "{% for x in n if x > 1 %}{{ loop.length }}{{ loop.cycle('a', 'b') }}{{ loop.previtem }}{% else %}none{% endfor %}",
-    "{% for x in [] %}a{% else %}b{% endfor %}{% for x in missing %}c{% endfor %}{% for x in 'é😀' %}{{ x }},{% endfor %}",
+    "{% for x in [] %}a{% else %}b{% endfor %}{% for x in missing %}c"
+    "{% endfor %}{% for x in 'é😀' %}{{ x }},{% endfor %}",
     "{% for x in n %}{% if x == 1 %}{% continue %}{% elif x < 0 %}{% break %}{% endif %}{{ x }}{% endfor %}",
     "{% for x in n %}{% break %}{% else %}else{% endfor %}",
     "{% for a, (b, c) in [(1, 'xy')] %}{{ c, b, a }}{% endfor %}{% set p, q = 1, 2 %}{{ q }}",
-    "{% set x = 0 %}{% for i in n %}{% set x = x + 1 %}{{ x }}{% endfor %}{{ x }}{% if x == 0 %}{% set y = 1 %}{% endif %}{{ y }}",
+    "{% set x = 0 %}{% for i in n %}{% set x = x + 1 %}{{ x }}"
+    "{% endfor %}{{ x }}{% if x == 0 %}{% set y = 1 %}{% endif %}{{ y }}",
     "{% for i in n %}{{ seen }}{% set seen = i %}{% for j in 'a' %}{{ seen }}{{ loop.index }}{% endfor %}{% endfor %}",
-    "{% set ns = namespace(a=[], b=1) %}{% for i in n %}{% set ns.a = ns.a + [i] %}{% endfor %}{{ ns.a, ns['b'], ns.c }}",
-    "{% macro f(a, b=a + 1, c=none) %}{{ a, b, c, later, i }}{% endmacro %}{% set later = 5 %}{% for i in 'x' %}{{ f(1) ~ f(1, c=2) }}{% endfor %}",
-    "{% macro f(k) %}{{ k }}{{ f(k - 1) if k }}{% endmacro %}{{ f(30) }}{% macro g(s) %}{{ s is defined }}{% endmacro %}{{ g() }}",
+    "{% set ns = namespace(a=[], b=1) %}{% for i in n %}"
+    "{% set ns.a = ns.a + [i] %}{% endfor %}{{ ns.a, ns['b'], ns.c }}",
+    "{% macro f(a, b=a + 1, c=none) %}{{ a, b, c, later, i }}"
+    "{% endmacro %}{% set later = 5 %}{% for i in 'x' %}{{ f(1) ~ f(1, c=2) }}{% endfor %}",
+    "{% macro f(k) %}{{ k }}{{ f(k - 1) if k }}{% endmacro %}{{ f(30) }}"
+    "{% macro g(s) %}{{ s is defined }}{% endmacro %}{{ g() }}",
     "{% macro box(t) %}<{{ caller(t) }}>{% endmacro %}{% call(x) box(1) %}{{ x }}{{ n[0] }}{% endcall %}",
-    "{% set x | trim | replace('a', 'b') %} a{% set y = 1 %} {% endset %}{{ x }}{{ y }}{% filter upper %}c{% endfilter %}",
+    "{% set x | trim | replace('a', 'b') %} a{% set y = 1 %} "
+    "{% endset %}{{ x }}{{ y }}{% filter upper %}c{% endfilter %}",
     "{% with a = 1, n = n[0] %}{{ a + n }}{% endwith %}{{ a }}{{ n }}",
     "{% if 0 %}{{ 1 | no_such_filter }}{% elif 0: %}b{% else %}c{% endif %}",
     "a\n  {% raw %}\n {{ x }} {% if %}\n  {% endraw %}\nb {%- raw -%} c {%- endraw -%} d { } }} #}\r\n\r\n",
@@ -74,12 +85,13 @@ STATEMENTS = [
 # Jinja fails on each of these, and so must the engine.
 ERRORS = (
     r"""
-{{ missing.a }} § {{ missing[0] }} § {{ missing() }} § {{ 'a' + 1 }} § {{ 'a' + missing }} § {{ 1 / 0 }} § {{ n.append(1) }}
-{{ d.update({}) }} § {{ missing | tojson }} § {{ n | select | length }} § {{ 1 | length }} § {{ range(100001) }}
+{{ missing.a }} § {{ missing[0] }} § {{ missing() }} § {{ 'a' + 1 }} § {{ 'a' + missing }} § {{ 1 / 0 }}
+{{ n.append(1) }} § {{ d.update({}) }} § {{ missing | tojson }} § {{ n | select | length }} § {{ 1 | length }}
 {{ n | nothing }} § {{ n is nothing }} § {{ n | join(x=1) }} § {{ s.split('') }} § {{ s.index('?') }} § {{ n[::0] }}
 {% for x in 1 %}{% endfor %} § {% for x in none %}{% endfor %} § {% set a, b = n %} § {% set d.a = 1 %} § {% break %}
-{% if 1 %} § {% endif %} § {{ 1 § {{ 'a }} § {# a § {{ 1 + }} § {{ (1 }} § {% include 'x' %} § {{ raise_exception('no') }}
-{% macro f() %}{% endmacro %}{{ f(1) }} § {% macro f() %}{% endmacro %}{{ f(a=1) }} § {% raw %}a § {{ '\x4' }}
+{% if 1 %} § {% endif %} § {{ 1 § {{ 'a }} § {# a § {{ 1 + }} § {{ (1 }} § {% include 'x' %}
+{{ raise_exception('no') }} § {% macro f() %}{% endmacro %}{{ f(1) }} § {% macro f() %}{% endmacro %}{{ f(a=1) }}
+{% raw %}a § {{ '\x4' }} § {{ range(100001) }}
 """.strip()
     .replace("\n", " § ")
     .split(" § ")

@@ -204,9 +204,10 @@ Node ExpressionParser::Subscript(Node object) {
 
 void ExpressionParser::ReadArguments(Node& call) {
   while (!AtEnd() && !At(")")) {
-    if (At("*") || At("**"))
-      Fail("unpacking arguments with '*' is not supported");
-    if (Peek().type == Token::Type::kName && At("=", 1)) {
+    if (At("*") || At("**")) {
+      const std::string stars = Next().text;
+      Adopt(call, Make(Type::kSpread, stars, Expression()));
+    } else if (Peek().type == Token::Type::kName && At("=", 1)) {
       const std::string name = ExpectName();
       Expect("=");
       Adopt(call, Make(Type::kNamed, name, Expression()));

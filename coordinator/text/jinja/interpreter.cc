@@ -256,12 +256,28 @@ class Interpreter {
     return true;
   }
 
+  void Spread(const Node& node, Arguments& arguments) {
+    const Value source = Evaluate(node[0]);
+    const Value members = Iterate(run_, source);
+    for (const Value& member : members.items()) {
+      if (node.name() == "*") {
+        arguments.positional.push_back(member);
+      } else if (source.is_dict() && member.is_string()) {
+        arguments.named.Set(member, *source.dict().Find(member));
+      } else {
+        run_.Fail({"'**' needs a dict with strings as keys"});
+      }
+    }
+  }
+
   Value EvaluateCall(const Node& node) {
     const Value subject = Evaluate(node[0]);
     Arguments arguments;
     for (const Node& argument : std::span(node.children).subspan(1)) {
       if (argument.type == Type::kNamed) {
         arguments.named.Set(argument.value, Evaluate(argument[0]));
+      } else if (argument.type == Type::kSpread) {
+        Spread(argument, arguments);
       } else {
         arguments.positional.push_back(Evaluate(argument));
       }

@@ -29,6 +29,7 @@ struct Node {
     kFilter,       // subject, argument...
     kTest,         // subject, argument...
     kNamed,        // value: a named argument, or a parameter and its default?
+    kSpread,       // value: the arguments that * or ** unpacks
     kNot,          // operand
     kAnd,          // left, right
     kOr,           // left, right

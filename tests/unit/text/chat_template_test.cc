@@ -58,9 +58,9 @@ TEST(ChatTemplateTest, ErrorsNameTheLineAndConstruct) {
 
 TEST(ChatTemplateTest, EnforcesLimits) {
   for (const auto& [source, message] :
-       Cases{{"{{" + Repeat("(", 5000), "nesting is deeper than 100"},
-             {"{{" + Repeat("not ", 5000), "nesting is deeper than 100"},
-             {"{{" + Repeat("-", 5000), "nesting is deeper than 100"},
+       Cases{{"{{" + Repeat("(", 5000) + "}}", "nesting is deeper than 100"},
+             {"{{" + Repeat("not ", 5000) + "}}", "nesting is deeper than 100"},
+             {"{{" + Repeat("-", 5000) + "}}", "nesting is deeper than 100"},
              {Repeat("{% if 1 %}", 5000), "nesting is deeper than 100"},
              {"{{ 1" + Repeat("+1", 5000) + "}}", "chained more than 500"},
              {"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
@@ -113,6 +113,10 @@ TEST(ChatTemplateTest, AdaptsMessagesToTheTemplate) {
   EXPECT_EQ(Render(kPlain, kParts), "user:a\nb;");
   EXPECT_EQ(Render(kLoop, kParts), "[a][b]");
   EXPECT_EQ(Render(kLoop, kHello), "[hi]");
+  const std::string either =
+      "{{ messages[0].content is string }}" + std::string(kLoop);
+  EXPECT_EQ(Render(either, kParts), "False[a][b]");
+  EXPECT_EQ(Render(either, kHello), "True[][]");
 
   constexpr std::string_view kDeveloper =
       R"([{"role": "system", "content": "a"},

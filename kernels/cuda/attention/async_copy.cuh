@@ -7,8 +7,11 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/device/launch.cuh"
+
 namespace quire::cuda::attention {
 
+inline constexpr int kChunkBytes = 16;
 inline constexpr int kChunkElements = 8;
 
 __device__ __forceinline__ uint32_t SharedOffset(const void* pointer) {
@@ -26,16 +29,31 @@ __device__ __forceinline__ uint64_t CachePolicy(bool read_once) {
   return policy;
 }
 
-// Writes zeros, and reads nothing, unless `valid`.
-__device__ __forceinline__ void CopyChunk(uint4* destination,
+// Both write zeros, and read nothing, unless `valid`.
+__device__ __forceinline__ void CopyChunk(uint32_t destination,
+                                          const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(destination), "l"(source), "r"(valid ? kChunkBytes : 0)
+               : "memory");
+}
+
+// `destination` must come from PerLane.
+__device__ __forceinline__ void CopyChunk(uint32_t destination,
                                           const void* source, bool valid,
                                           uint64_t policy) {
   asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, "
+      "%3;"
       :
-      : "r"(SharedOffset(destination)), "l"(source), "r"(valid ? 16 : 0),
-        "l"(policy)
+      : "r"(destination), "l"(source), "r"(valid ? kChunkBytes : 0), "l"(policy)
       : "memory");
+}
+
+// Hides that all lanes have the same address. If a copy with a policy has such
+// a term in its destination, ptxas 13.0 may emit an illegal instruction.
+__device__ __forceinline__ uint32_t PerLane(uint32_t address) {
+  return __shfl_xor_sync(kAllLanes, address, 1);
 }
 
 __device__ __forceinline__ void CommitCopies() {

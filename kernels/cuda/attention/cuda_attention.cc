@@ -22,7 +22,7 @@ namespace attention {
 namespace {
 
 constexpr int kMinBlockSize = 16;
-constexpr int kMaxWorkersPerSm = 2;
+constexpr int kMaxWorkersPerSm = 8;
 
 int Knob(const char* name, int fallback) {
   const char* text = std::getenv(name);
@@ -66,6 +66,13 @@ Geometry GeometryOf(const AttentionSpec& spec) {
       .causal = spec.causal};
 }
 
+// One for each kernel that a batch may need.
+struct Plans {
+  DecodePlan decode;
+  DecodePlan small_chunks;
+  PrefillPlan prefill;
+};
+
 class CudaAttention final : public Attention {
  public:
   CudaAttention(CudaDevice& device, const AttentionSpec& spec)
@@ -74,14 +81,17 @@ class CudaAttention final : public Attention {
   absl::Status AllocateScratch() {
     const int64_t workers = device_.traits().num_sms * kMaxWorkersPerSm;
     const int tiles = MaxRowTiles(spec_.max_sequences, spec_.max_tokens);
-    QUIRE_RETURN_IF_ERROR(Allocate(decode_.runs, workers));
-    QUIRE_RETURN_IF_ERROR(Allocate(decode_.starts, spec_.max_sequences));
+    auto& [decode, small_chunks, prefill] = blank_;
+    QUIRE_RETURN_IF_ERROR(Allocate(decode.starts, spec_.max_sequences));
     QUIRE_RETURN_IF_ERROR(Allocate(
-        decode_.mailboxes, workers * kMaxUnitRows * spec_.head_dim / 4));
-    QUIRE_RETURN_IF_ERROR(Allocate(prefill_.tiles, tiles));
-    QUIRE_RETURN_IF_ERROR(Allocate(prefill_.unsorted, tiles));
-    QUIRE_RETURN_IF_ERROR(Allocate(prefill_.costs, tiles));
-    return Allocate(prefill_.starts, spec_.max_sequences);
+        decode.mailboxes, workers * kMaxUnitRows * spec_.head_dim / 4));
+    small_chunks = decode;
+    prefill.starts = decode.starts;
+    QUIRE_RETURN_IF_ERROR(Allocate(decode.runs, workers));
+    QUIRE_RETURN_IF_ERROR(Allocate(small_chunks.runs, workers));
+    QUIRE_RETURN_IF_ERROR(Allocate(prefill.tiles, tiles));
+    QUIRE_RETURN_IF_ERROR(Allocate(prefill.unsorted, tiles));
+    return Allocate(prefill.costs, tiles);
   }
 
   void Plan(const SlotTable& /*slots*/, const Batch& batch) override {
@@ -93,8 +103,10 @@ class CudaAttention final : public Attention {
           " and ", batch.shape.num_tokens)));
       return;
     }
-    const auto [decode, prefill] = Divide(batch);
-    if (decode.num_sequences > 0) PlanDecode(device_, geometry_, decode);
+    const auto [decode, small_chunks, prefill] = Divide(batch);
+    for (const DecodePlan& plan : {decode, small_chunks}) {
+      if (plan.num_sequences > 0) PlanDecode(device_, geometry_, plan);
+    }
     if (prefill.num_sequences > 0) PlanPrefill(device_, geometry_, prefill);
   }
 
@@ -113,8 +125,10 @@ class CudaAttention final : public Attention {
             int64_t{cache.num_blocks} * cache.num_heads * cache.block_size,
         .blocks = slots.blocks,
         .max_blocks = slots.max_blocks};
-    const auto [decode, prefill] = Divide(batch);
-    if (decode.num_sequences > 0) RunDecode(device_, problem, decode);
+    const auto [decode, small_chunks, prefill] = Divide(batch);
+    for (const DecodePlan& plan : {decode, small_chunks}) {
+      if (plan.num_sequences > 0) RunDecode(device_, problem, plan);
+    }
     if (prefill.num_sequences == 0) return;
     if (device_.traits().hopper && spec_.head_dim <= 128 && variant_ >= 0) {
       RunHopperPrefill(device_, problem, prefill);
@@ -136,62 +150,66 @@ class CudaAttention final : public Attention {
     return num_tokens * geometry_.group / kPrefillRows + num_sequences;
   }
 
-  // Gives the leading sequences to one kernel, and the rest to the other.
-  std::pair<DecodePlan, PrefillPlan> Divide(const Batch& batch) const {
+  Plans Divide(const Batch& batch) const {
     const BatchShape& shape = batch.shape;
     const int num_long = shape.num_sequences - shape.num_short_sequences;
-    PrefillPlan prefill = prefill_;
-    prefill.max_tiles =
-        std::min(MaxRowTiles(num_long, shape.num_tokens),
-                 num_long * CeilDiv(shape.max_long_query * geometry_.group,
-                                    kPrefillRows));
-    prefill.variant = variant_;
-    // A small chunk alone cannot fill the GPU unless its context is split.
-    if (spec_.form == AttentionForm::kAuto && shape.num_short_sequences == 0 &&
-        prefill.max_tiles * spec_.num_kv_heads * 3 < device_.traits().num_sms &&
-        small_chunks_) {
-      return {DecodePlanFor(batch, num_long, shape.max_long_query), {}};
+    const SequenceSpan* long_spans = batch.spans + shape.num_short_sequences;
+    const int max_tiles = std::min(
+        MaxRowTiles(num_long, shape.num_tokens - shape.num_short_sequences),
+        num_long *
+            CeilDiv(shape.max_long_query * geometry_.group, kPrefillRows));
+    Plans plans = blank_;
+    Describe(plans.decode, batch.spans, shape.num_short_sequences,
+             shape.max_short_query);
+    // Small chunks cannot fill the GPU unless their contexts are split.
+    if (spec_.form == AttentionForm::kAuto && small_chunks_ &&
+        max_tiles * spec_.num_kv_heads * 3 < device_.traits().num_sms) {
+      Describe(plans.small_chunks, long_spans, num_long, shape.max_long_query);
+    } else {
+      plans.prefill.spans = long_spans;
+      plans.prefill.num_sequences = num_long;
+      plans.prefill.max_tiles = max_tiles;
+      plans.prefill.variant = variant_;
     }
-    prefill.spans = batch.spans + shape.num_short_sequences;
-    prefill.num_sequences = num_long;
-    return {
-        DecodePlanFor(batch, shape.num_short_sequences, shape.max_short_query),
-        prefill};
+    return plans;
   }
 
-  DecodePlan DecodePlanFor(const Batch& batch, int num_sequences,
-                           int max_query) const {
+  void Describe(DecodePlan& plan, const SequenceSpan* spans, int num_sequences,
+                int max_query) const {
     const int num_sms = device_.traits().num_sms;
     const int rows = max_query * geometry_.group;
     const int few_rows = MinUnitRows(spec_.head_dim);
     const bool split = spec_.form == AttentionForm::kSplit;
-    DecodePlan plan = decode_;
-    plan.spans = batch.spans;
+    plan.spans = spans;
     plan.num_sequences = num_sequences;
     plan.unit_rows = rows <= few_rows || narrow_ ? few_rows : kMaxUnitRows;
-    plan.num_workers = num_sms * workers_per_sm_;
+    const int num_units =
+        num_sequences * spec_.num_kv_heads * CeilDiv(rows, plan.unit_rows);
+    // A second worker on each SM hides latency, but leaves no room for the next
+    // kernel to start early.
+    const bool busy = num_units * (rows > few_rows ? 4 : 1) >= num_sms;
+    plan.num_workers = num_sms * (workers_per_sm_ ? workers_per_sm_
+                                  : busy          ? 2
+                                                  : 1);
     plan.form = spec_.form;
     plan.min_run = split ? 1 : min_run_;
     plan.merge_cost =
         split ? 0 : std::min(rows, plan.unit_rows) * merge_cost_ / 6400.0F;
     plan.evict_first = evict_first_ && rows <= plan.unit_rows;
-    return plan;
   }
 
   CudaDevice& device_;
   const AttentionSpec spec_;
   const Geometry geometry_;
-  const int workers_per_sm_ = Knob("QA_WORKERS", 1);
-  const int min_run_ = Knob("QA_MIN_RUN", 2);
+  const int workers_per_sm_ = Knob("QA_WORKERS", 0);
+  const int min_run_ = Knob("QA_MIN_RUN", 1);
   const int merge_cost_ = Knob("QA_MERGE", 70);
   const bool evict_first_ = Knob("QA_EVICT", 1) != 0;
   const bool narrow_ = Knob("QA_NARROW", 0) != 0;
   const bool small_chunks_ = Knob("QA_SMALL", 1) != 0;
   const int variant_ = Knob("QA_VARIANT", 0);
   std::vector<Buffer> scratch_;
-  // These hold only the scratch pointers.
-  DecodePlan decode_;
-  PrefillPlan prefill_;
+  Plans blank_;  // With their memory, but no sequences.
 };
 
 }  // namespace

@@ -1,18 +1,14 @@
-#include <algorithm>
 #include <cstdint>
 
 #include "common/integer_math.h"
 #include "kernels/cuda/attention/async_copy.cuh"
 #include "kernels/cuda/attention/decode.h"
-#include "kernels/cuda/attention/mailbox.cuh"
+#include "kernels/cuda/attention/decode_finish.cuh"
 #include "kernels/cuda/attention/warp_attention.cuh"
 #include "kernels/cuda/device/launch.cuh"
 
 namespace quire::cuda::attention {
 namespace {
-
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpSize;
 
 // These read from L2: a kernel that starts early may find stale lines in L1.
 __device__ __forceinline__ SequenceSpan LoadSpan(const SequenceSpan* span) {
@@ -73,7 +69,7 @@ class Worker {
 
   struct Shared {
     Tile stages[kStages];
-    float2 peak_and_sum[kWarps][kWarpRows];
+    float2 totals[kDecodeWarps * kWarpRows];
   };
 
   __device__ Worker(const Problem& problem, const DecodePlan& plan,
@@ -100,14 +96,20 @@ class Worker {
       const Position done = current_;
       current_.Advance(problem_.geometry, plan_.spans);
       if (current_.remaining == 0 || current_.tile == 0) {
-        if (current_.remaining > 0) LoadQueries();
-        Finish(done, began_unit, reinterpret_cast<float*>(&tile));
+        if (current_.remaining > 0) {
+          Aim();
+          attention_.LoadQueries();
+        }
+        Finish(done, began_unit, tile);
         attention_.Reset();
         began_unit = true;
       }
       SyncReaders();
       if (fetching_.remaining > 0) {
-        Fetch(tile, NextSlab(), [](int) { return true; });
+        const Slab slab = NextSlab();
+        Tile::template Fetch<kSlabKeys>(problem_, StageAddress(stage),
+                                        warp_ * kSlabKeys, slab.cache_row,
+                                        slab.num_valid, policy_);
       }
       CommitCopies();
     }
@@ -116,25 +118,15 @@ class Worker {
  private:
   using Position = Cursor<kRows, kKeys>;
   static constexpr int kRowWarps = kRows / kWarpRows;
-  static constexpr int kKeyWarps = kWarps / kRowWarps;
-  static constexpr int kSlabKeys = kKeys / kWarps;
+  static constexpr int kKeyWarps = kDecodeWarps / kRowWarps;
+  static constexpr int kSlabKeys = kKeys / kDecodeWarps;
   static constexpr int kLetters = kRows * kDim / 4;
-  // Results pass through a spent stage, as many channels at a time as fit.
-  static constexpr int kChannels = std::min(kDim, 128);
-  static constexpr int kQuads = kChannels / 4;
-  // How many letters a thread asks for at once.
-  static constexpr int kItems = kRows == kMaxUnitRows && kDim <= 128 ? 4 : 1;
-  static constexpr int kSenders = kRows == kWarpRows ? 8 : 3;
 
   // The keys of a tile that one warp copies. They lie in one page.
   struct Slab {
     int64_t cache_row = 0;
     int num_valid = 0;
     int num_old = 0;  // Written before the plan was made.
-
-    __device__ bool IsNew(int row) const {
-      return row >= num_old && row < num_valid;
-    }
   };
 
   // With one warp's worth of rows, a warp reads only the keys that it copied.
@@ -160,39 +152,53 @@ class Worker {
     return slab;
   }
 
-  template <typename Wanted>
-  __device__ __forceinline__ void Fetch(Tile& tile, const Slab& slab,
-                                        Wanted wanted) {
-    tile.template Fetch<kSlabKeys>(problem_, warp_ * kSlabKeys, slab.cache_row,
-                                   slab.num_valid, policy_, wanted);
+  __device__ uint32_t StageAddress(int stage) const {
+    return PerLane(SharedOffset(&shared_.stages[stage]));
+  }
+
+  __device__ __forceinline__ void FetchSome(int stage, int64_t cache_row,
+                                            KeyRange rows, int num_valid) {
+    Tile::FetchSome(problem_, StageAddress(stage), warp_ * kSlabKeys, cache_row,
+                    rows, num_valid, policy_);
   }
 
   // Fills every stage. Only the queries and their own keys have to wait for the
-  // previous kernel. Lane i remembers the slab of stage i until then.
+  // previous kernel. Lane i remembers which those are in stage i.
   __device__ __forceinline__ void Start() {
     LookUpBlock();
     asm volatile("prefetch.global.L2 [%0];" ::"l"(mailbox_ + threadIdx.x));
-    Slab kept;
+    Aim();
+    int64_t cache_row = 0;
+    KeyRange late;
 #pragma unroll 1
     for (int stage = 0; stage < kStages && fetching_.remaining > 0; ++stage) {
       const Slab slab = NextSlab();
-      if (Lane() == stage) kept = slab;
-      Fetch(shared_.stages[stage], slab,
-            [&](int row) { return !slab.IsNew(row); });
+      const KeyRange fresh{min(max(slab.num_old, 0), kSlabKeys),
+                           min(max(slab.num_valid, 0), kSlabKeys)};
+      if (fresh.begin == kSlabKeys) {
+        Tile::template FetchAll<kSlabKeys>(problem_, StageAddress(stage),
+                                           warp_ * kSlabKeys, slab.cache_row,
+                                           policy_);
+        continue;
+      }
+      FetchSome(stage, slab.cache_row, {0, fresh.begin}, kSlabKeys);
+      FetchSome(stage, slab.cache_row, {fresh.end, kSlabKeys}, 0);
+      if (Lane() == stage) {
+        cache_row = slab.cache_row;
+        late = fresh;
+      }
     }
     attention_.Reset();
-    unsigned unfinished = __ballot_sync(
-        kAllLanes, kept.num_old < kSlabKeys && kept.num_valid > 0);
+    unsigned unfinished = __ballot_sync(kAllLanes, late.begin < late.end);
     WaitForEarlierKernels();
+    attention_.LoadQueries();
     for (; unfinished != 0; unfinished &= unfinished - 1) {
       const int stage = __ffs(unfinished) - 1;
-      const Slab slab{__shfl_sync(kAllLanes, kept.cache_row, stage),
-                      __shfl_sync(kAllLanes, kept.num_valid, stage),
-                      __shfl_sync(kAllLanes, kept.num_old, stage)};
-      Fetch(shared_.stages[stage], slab,
-            [&](int row) { return slab.IsNew(row); });
+      FetchSome(stage, __shfl_sync(kAllLanes, cache_row, stage),
+                {__shfl_sync(kAllLanes, late.begin, stage),
+                 __shfl_sync(kAllLanes, late.end, stage)},
+                kSlabKeys);
     }
-    LoadQueries();
     CommitCopies();
     WaitForCopies<0>();
   }
@@ -201,9 +207,8 @@ class Worker {
     return current_.first_row + warp_ / kKeyWarps * kWarpRows;
   }
 
-  __device__ __forceinline__ void LoadQueries() {
-    attention_.LoadQueries(problem_, current_.span, current_.kv_head,
-                           WarpRow());
+  __device__ __forceinline__ void Aim() {
+    attention_.Aim(problem_, current_.span, current_.kv_head, WarpRow());
   }
 
   __device__ __forceinline__ void Attend(const Tile& tile) {
@@ -214,106 +219,24 @@ class Worker {
                                        problem_.scale_log2);
   }
 
-  static constexpr int StashAt(int warp, int row, int channel) {
-    return (warp * kWarpRows + row) * kChannels + (channel ^ (row % 4 * 8));
-  }
-
-  __device__ __forceinline__ void Stash(float* stash, int first_channel,
-                                        int num_rows) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = LaneRow(half);
-      const float sum = attention_.softmax.RowSum(half);
-      if (warp_ / kKeyWarps * kWarpRows + row >= num_rows) continue;
-      if (Lane() % 4 == 0) {
-        shared_.peak_and_sum[warp_][row] = {attention_.softmax.peak[half], sum};
-      }
-#pragma unroll
-      for (int channel = 0; channel < kChannels; channel += 8) {
-        const float* pair =
-            &attention_.out[(first_channel + channel) / 2 + 2 * half];
-        *reinterpret_cast<float2*>(
-            &stash[StashAt(warp_, row, channel + Lane() % 4 * 2)]) = {pair[0],
-                                                                      pair[1]};
-      }
+  // Ends this worker's part of a unit, whose last tile was at `last`.
+  __device__ __forceinline__ void Finish(const Position& last, bool began_unit,
+                                         Tile& spent) {
+    const int rest = last.tiles.count - last.tile - 1;
+    const UnitPart part{
+        .span = last.span,
+        .kv_head = last.kv_head,
+        .first_row = last.first_row,
+        .mailbox = mailbox_,
+        .began_unit = began_unit,
+        .num_senders = rest == 0 ? 0 : CeilDiv(rest, run_length_)};
+    if constexpr (kKeyWarps == 1) {
+      FinishInRegisters(problem_, part, attention_);
+    } else {
+      SharedFinisher<kDim, kRows>{problem_, part, shared_.totals,
+                                  reinterpret_cast<float*>(&spent)}
+          .Finish(attention_);
     }
-  }
-
-  // An item is four channels of one row.
-  __device__ __forceinline__ Partial Unstash(const float* stash,
-                                             int item) const {
-    const int row = item / kQuads % kWarpRows;
-    Partial parts[kKeyWarps];
-#pragma unroll
-    for (int i = 0; i < kKeyWarps; ++i) {
-      const int warp = item / kQuads / kWarpRows * kKeyWarps + i;
-      const float2 totals = shared_.peak_and_sum[warp][row];
-      parts[i] = {totals.x, totals.y,
-                  *reinterpret_cast<const float4*>(
-                      &stash[StashAt(warp, row, item % kQuads * 4)])};
-    }
-    if (kKeyWarps == 1) return parts[0];
-    Partial merged;
-    merged.Merge(parts);
-    return merged;
-  }
-
-  __device__ __forceinline__ void Store(const Position& unit, int first_channel,
-                                        int item,
-                                        const Partial& partial) const {
-    const float4 out = partial.Normalized();
-    Element* row = problem_.out +
-                   problem_.geometry.RowOffset(unit.span, unit.kv_head,
-                                               unit.first_row + item / kQuads,
-                                               problem_.out_stride);
-    reinterpret_cast<uint2*>(row + first_channel)[item % kQuads] = {
-        PackPair(out.x, out.y), PackPair(out.z, out.w)};
-  }
-
-  // Sends kItems items on: to the output if this worker began their unit, and
-  // otherwise to the one that did.
-  __device__ __forceinline__ void Deliver(const Position& unit, bool began_unit,
-                                          const float* stash, int first_channel,
-                                          int first_item, int num_items) const {
-    Letter* box = mailbox_ + first_channel / 4 * kRows + first_item;
-    Partial partials[kItems];
-#pragma unroll
-    for (int i = 0; i < kItems && i < num_items; ++i) {
-      partials[i] = Unstash(stash, first_item + i * kThreads);
-      if (!began_unit) Post(box + i * kThreads, Seal(partials[i]));
-    }
-    if (!began_unit) return;
-    const int rest = unit.tiles.count - unit.tile - 1;
-    const int num_senders = rest == 0 ? 0 : CeilDiv(rest, run_length_);
-    for (int sender = 0; sender < num_senders; sender += kSenders) {
-      Collect<kSenders, kLetters, kThreads>(box + (sender + 1) * kLetters,
-                                            num_senders - sender, num_items,
-                                            partials);
-    }
-#pragma unroll
-    for (int i = 0; i < kItems && i < num_items; ++i) {
-      Store(unit, first_channel, first_item + i * kThreads, partials[i]);
-    }
-  }
-
-  // Ends this worker's part of a unit, whose last tile was at `unit`.
-  __device__ __forceinline__ void Finish(const Position& unit, bool began_unit,
-                                         float* stash) {
-    const int num_rows =
-        min(problem_.geometry.NumRows(unit.span) - unit.first_row, kRows);
-    const int end = num_rows * kQuads;
-#pragma unroll
-    for (int channel = 0; channel < kDim; channel += kChannels) {
-      __syncthreads();
-      Stash(stash, channel, num_rows);
-      __syncthreads();
-#pragma unroll 1
-      for (int item = threadIdx.x; item < end; item += kItems * kThreads) {
-        Deliver(unit, began_unit, stash, channel, item,
-                CeilDiv(end - item, kThreads));
-      }
-    }
-    __syncthreads();
   }
 
   const Problem& problem_;
@@ -330,7 +253,7 @@ class Worker {
 };
 
 template <int kDim, int kRows>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kDecodeThreads, 2)
     DecodeKernel(const __grid_constant__ Problem problem,
                  const __grid_constant__ DecodePlan plan) {
   using Self = Worker<kDim, kRows>;
@@ -356,7 +279,7 @@ void LaunchDecode(CudaDevice& device, const Problem& problem,
          plan.unit_rows == kMaxUnitRows ? DecodeKernel<kDim, kMaxUnitRows>
                                         : DecodeKernel<kDim, MinUnitRows(kDim)>,
          {.grid = plan.num_workers,
-          .block = kThreads,
+          .block = kDecodeThreads,
           .shared_bytes = sizeof(typename Worker<kDim, kMaxUnitRows>::Shared)},
          problem, plan);
 }

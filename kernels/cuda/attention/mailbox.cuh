@@ -97,15 +97,16 @@ __device__ __forceinline__ Letter Peek(const Letter* box) {
   return letter;
 }
 
-// Merges into partials[i] the letter at boxes[i * kItemStride] and those of the
-// next kSenders - 1 senders, within the two counts. Waits until they come.
-template <int kSenders, int kSenderStride, int kItemStride, int kItems>
+// Waits for the letters of `num_items` items from `num_senders` senders, and
+// takes them. The rest of `opened` has no weight.
+template <int kSenderStride, int kItemStride, int kItems, int kSenders>
 __device__ __forceinline__ void Collect(Letter* boxes, int num_senders,
                                         int num_items,
-                                        Partial (&partials)[kItems]) {
+                                        Partial (&opened)[kItems][kSenders]) {
   // Tens of seconds. A lost letter then fails the stream and does not hang it.
   constexpr int kMaxPolls = 1 << 26;
   Letter letters[kItems][kSenders];
+#pragma unroll 1
   for (int polls = 0;; ++polls) {
     bool missing = false;
 #pragma unroll
@@ -127,15 +128,13 @@ __device__ __forceinline__ void Collect(Letter* boxes, int num_senders,
   }
 #pragma unroll
   for (int item = 0; item < kItems; ++item) {
-    Partial opened[kSenders];
 #pragma unroll
     for (int sender = 0; sender < kSenders; ++sender) {
-      opened[sender] = Open(letters[item][sender]);
+      opened[item][sender] = Open(letters[item][sender]);
       if (item < num_items && sender < num_senders) {
         boxes[sender * kSenderStride + item * kItemStride] = {};
       }
     }
-    partials[item].Merge(opened);
   }
 }
 

@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(kThreads)
   // uneven division.
   const int limit = plan.form == AttentionForm::kSinglePass
                         ? total
-                        : max(share + CeilDiv(share, 8), plan.min_run);
+                        : max(share + (share + 6) / 8, plan.min_run);
   const int num_pieces = planner.ScanPieces(limit);
   const bool by_piece = num_pieces <= plan.num_workers;
   if (!by_piece) planner.ScanTiles();

@@ -18,27 +18,6 @@ constexpr int kStages = 3;
 constexpr int TileKeys(int head_dim) { return head_dim > 128 ? 32 : 64; }
 
 template <int kDim>
-__device__ __forceinline__ void StoreRows(const Problem& problem,
-                                          const SequenceSpan& span, int kv_head,
-                                          int first_row,
-                                          const WarpAttention<kDim>& warp) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float factor = __fdividef(1, warp.softmax.RowSum(half));
-    const int row = first_row + LaneRow(half);
-    if (row >= problem.geometry.NumRows(span)) continue;
-    auto* pairs = reinterpret_cast<uint32_t*>(
-        problem.out +
-        problem.geometry.RowOffset(span, kv_head, row, problem.out_stride));
-#pragma unroll
-    for (int i = 0; i < kDim / 2; i += 4) {
-      pairs[i + Lane() % 4] = PackPair(warp.out[i + 2 * half] * factor,
-                                       warp.out[i + 2 * half + 1] * factor);
-    }
-  }
-}
-
-template <int kDim>
 __global__ void __launch_bounds__(kThreads, kDim == 64 ? 2 : 1)
     PrefillKernel(const __grid_constant__ Problem problem,
                   const RowTile* tiles) {
@@ -56,16 +35,15 @@ __global__ void __launch_bounds__(kThreads, kDim == 64 ? 2 : 1)
   const int first_row = tile.first_row + warp * kWarpRows;
   const int first_key = tile.keys.begin / kKeys * kKeys;
   const int num_steps = CeilDiv(tile.keys.end - first_key, kKeys);
-  const uint64_t policy = CachePolicy(/*read_once=*/false);
 
   int slab_key = first_key + warp * kSlabKeys;
   int block = *problem.BlockOf(tile.span, slab_key);
   const auto fetch = [&](int step) {
     if (step < num_steps) {
-      stages[step % kStages].template Fetch<kSlabKeys>(
-          problem, warp * kSlabKeys,
+      KvTile<kDim, kKeys>::template Fetch<kSlabKeys>(
+          problem, SharedOffset(&stages[step % kStages]), warp * kSlabKeys,
           geometry.CacheRow(block, kv_head, slab_key),
-          tile.span.context - slab_key, policy, [](int) { return true; });
+          tile.span.context - slab_key);
       slab_key += kKeys;
       block = *problem.BlockOf(tile.span, slab_key);
     }
@@ -73,7 +51,8 @@ __global__ void __launch_bounds__(kThreads, kDim == 64 ? 2 : 1)
   };
 
   WarpAttention<kDim> attention;
-  attention.LoadQueries(problem, tile.span, kv_head, first_row);
+  attention.Aim(problem, tile.span, kv_head, first_row);
+  attention.LoadQueries();
   attention.Reset();
   for (int step = 0; step < kStages - 1; ++step) fetch(step);
   for (int step = 0; step < num_steps; ++step) {
@@ -84,7 +63,7 @@ __global__ void __launch_bounds__(kThreads, kDim == 64 ? 2 : 1)
                                      first_key + step * kKeys,
                                      problem.scale_log2);
   }
-  StoreRows(problem, tile.span, kv_head, first_row, attention);
+  attention.Store(problem, tile.span, kv_head, first_row);
 }
 
 template <int kDim>

@@ -29,14 +29,13 @@ constexpr int kBarrierBytes = 8;
 // A tile is a row of panels, each kTileCols channels wide.
 constexpr int kPanelRowBytes = kTileCols * sizeof(Element);
 constexpr int kPanelBytes = kKeys * kPanelRowBytes;
-// Weights may reach 2^8 before the output is rescaled.
-constexpr int kPeakSlack = 8;
 
 struct Arguments {
   CUtensorMap keys;
   CUtensorMap values;
   Problem problem;
   const RowTile* tiles;
+  uint64_t heads_inverse;  // 2^32 / num_kv_heads + 1
   int num_pieces;
   int page_keys;  // That one copy brings.
 };
@@ -72,8 +71,8 @@ struct Ring {
 
 template <int kDim, int kVariant>
 struct Layout {
-  using KeyRing = Ring<kDim, kDim == 64 ? 4 : (kVariant & 2 ? 3 : 2)>;
-  using ValueRing = Ring<kDim, kDim == 64 ? 4 : (kVariant & 2 ? 2 : 3)>;
+  using KeyRing = Ring<kDim, kDim == 64 ? 4 : 2>;
+  using ValueRing = Ring<kDim, kDim == 64 ? 4 : 3>;
   static constexpr int kRowsBytes = kPrefillRows * kDim * sizeof(Element);
   static constexpr int kValues = KeyRing::kStages * KeyRing::kTileBytes;
   static constexpr int kQueries =
@@ -108,23 +107,40 @@ __device__ __forceinline__ unsigned PieceIndex(int round) {
          (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
 }
 
-__device__ __forceinline__ void PrefetchPiece(const Arguments& args,
-                                              int round) {
-  const int index = min(PieceIndex(round), args.num_pieces - 1);
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(
-      args.tiles + index / args.problem.geometry.num_kv_heads));
-}
+// A warp's pieces for four rounds in a row, one word in each lane. They are
+// read well before they are needed, and take a single register.
+class PieceWindow {
+ public:
+  __device__ __forceinline__ void Load(const Arguments& args, int round) {
+    if (Lane() / kWords != round % kRounds) return;
+    const int index = PieceIndex(round);
+    const int tile = static_cast<uint32_t>(index) * args.heads_inverse >> 32;
+    const int at = Lane() % kWords;
+    word_ = at == kWords - 1 ? index - tile * args.problem.geometry.num_kv_heads
+                             : 0;
+    if (at < kWords - 1 && index < args.num_pieces) {
+      word_ = reinterpret_cast<const int*>(&args.tiles[tile])[at];
+    }
+  }
 
-__device__ __forceinline__ Piece PieceOf(const Arguments& args, int round) {
-  const unsigned index = PieceIndex(round);
-  if (index >= static_cast<unsigned>(args.num_pieces)) return {};
-  const unsigned num_heads = args.problem.geometry.num_kv_heads;
-  return {args.tiles[index / num_heads], static_cast<int>(index % num_heads)};
-}
+  __device__ __forceinline__ Piece Get(int round) const {
+    const auto word = [&](int at) {
+      return __shfl_sync(kAllLanes, word_, round * kWords + at);
+    };
+    return {{{word(0), word(1), word(2), word(3)}, word(4), {word(5), word(6)}},
+            word(7)};
+  }
+
+ private:
+  static constexpr int kWords = sizeof(RowTile) / sizeof(int);
+  static constexpr int kRounds = kWarpSize / kWords;
+  static_assert(kWords == 8);
+
+  int word_ = 0;
+};
 
 template <int kDim>
 __device__ __forceinline__ void ClearRowsFrom(uint32_t tile, int first_row) {
-  constexpr int kChunkBytes = sizeof(uint4);
   for (int at = first_row * kPanelRowBytes + Lane() * kChunkBytes;
        at < kPanelBytes; at += kWarpSize * kChunkBytes) {
     for (int panel = 0; panel < kDim / kTileCols; ++panel) {
@@ -148,9 +164,12 @@ __device__ __forceinline__ void CopyPages(const Arguments& args,
   const int panel = Lane() % kPanels;
   const int row = Lane() / kPanels * args.page_keys;
   uint32_t tail_parity = 0;
+  PieceWindow pieces;
+  pieces.Load(args, 0);
   for (int round = 0;; ++round) {
-    const Piece piece = PieceOf(args, round);
+    const Piece piece = pieces.Get(round);
     if (!piece.Exists()) return;
+    pieces.Load(args, round + 1);
     for (int key = piece.FirstKey(); key < piece.tile.keys.end; key += kKeys) {
       const auto cache_row = static_cast<int>(args.problem.geometry.CacheRow(
           *args.problem.BlockOf(piece.tile.span, key + row), piece.kv_head,
@@ -187,10 +206,10 @@ class RowBuffer {
   __device__ __forceinline__ void FetchQueries(const Problem& problem,
                                                const Piece& piece,
                                                int warp_row) const {
-    ForEachChunk(problem, piece, warp_row, problem.query_stride,
-                 [&](uint4* chunk, int64_t offset, bool live) {
-                   CopyChunk(chunk, problem.queries + (live ? offset : 0), live,
-                             static_cast<uint64_t>(Eviction::kFirst));
+    ForEachChunk(problem, piece, warp_row, problem.queries,
+                 problem.query_stride,
+                 [&](uint4* chunk, const Element* source, bool live) {
+                   CopyChunk(SharedAddress(chunk), source, live);
                  });
     CommitCopies();
   }
@@ -229,12 +248,10 @@ class RowBuffer {
           : "memory");
     }
     __syncwarp();
-    ForEachChunk(problem, piece, warp_row, problem.out_stride,
-                 [&](const uint4* chunk, int64_t offset, bool live) {
+    ForEachChunk(problem, piece, warp_row, problem.out, problem.out_stride,
+                 [&](const uint4* chunk, Element* destination, bool live) {
                    const uint4 data = *chunk;
-                   if (live) {
-                     *reinterpret_cast<uint4*>(problem.out + offset) = data;
-                   }
+                   if (live) *reinterpret_cast<uint4*>(destination) = data;
                  });
     __syncwarp();
   }
@@ -249,21 +266,28 @@ class RowBuffer {
     return SharedAddress(At(Lane() % 16, 2 * index + Lane() / 16));
   }
 
-  template <typename Visit>
+  template <typename T, typename Visit>
   __device__ __forceinline__ void ForEachChunk(const Problem& problem,
                                                const Piece& piece, int warp_row,
-                                               int64_t stride,
+                                               T* matrix, int64_t stride,
                                                Visit visit) const {
+    // Lane i finds row i, in elements from the start of the warp's first row.
+    const RowTile& tile = piece.tile;
+    const int first_row = tile.first_row + warp_row;
+    const auto offset_of = [&](int row) {
+      return problem.geometry.RowOffset(tile.span, piece.kv_head, row, stride);
+    };
+    const int64_t first = offset_of(first_row);
+    const auto distance =
+        static_cast<int>(offset_of(first_row + Lane()) - first);
+    const int num_live = problem.geometry.NumRows(tile.span) - first_row;
     const int chunk = Lane() % kRowChunks;
+    matrix += first + chunk * kChunkElements;
 #pragma unroll
     for (int i = 0; i < kWarpRows; i += kWarpSize / kRowChunks) {
-      const int local = i + Lane() / kRowChunks;
-      const int row = piece.tile.first_row + warp_row + local;
-      visit(At(local, chunk),
-            problem.geometry.RowOffset(piece.tile.span, piece.kv_head, row,
-                                       stride) +
-                chunk * kChunkElements,
-            row < problem.geometry.NumRows(piece.tile.span));
+      const int row = i + Lane() / kRowChunks;
+      visit(At(row, chunk), matrix + __shfl_sync(kAllLanes, distance, row),
+            row < num_live);
     }
   }
 
@@ -286,10 +310,13 @@ class MathWarp {
                   warp_row_ * kDim / kChunkElements) {}
 
   __device__ __forceinline__ void Run() {
+    pieces_.Load(args_, 0);
+    pieces_.Load(args_, 1);
+    if (!pieces_.Get(0).Exists()) return;
     Clear(scores_);
     Clear(out_);
     if (Warpgroup() == 1) PassTurn();
-    query_rows_.FetchQueries(args_.problem, PieceOf(args_, 0), warp_row_);
+    query_rows_.FetchQueries(args_.problem, pieces_.Get(0), warp_row_);
     BeginPiece();
     StartScores();
     PassTurn();
@@ -328,19 +355,17 @@ class MathWarp {
   }
 
  private:
-  static constexpr bool kTakeTurns = (kVariant & 1) == 0;
-
   __device__ int Warpgroup() const { return warp_row_ / (kPrefillRows / 2); }
   __device__ void AwaitTurn() const {
-    if (kTakeTurns) SyncThreads(1 + Warpgroup(), kMathThreads);
+    SyncThreads(1 + Warpgroup(), kMathThreads);
   }
   __device__ void PassTurn() const {
-    if (kTakeTurns) ArriveThreads(2 - Warpgroup(), kMathThreads);
+    ArriveThreads(2 - Warpgroup(), kMathThreads);
   }
 
   __device__ __forceinline__ void BeginPiece() {
-    const Piece piece = PieceOf(args_, round_);
-    const Piece next = PieceOf(args_, round_ + 1);
+    const Piece piece = pieces_.Get(round_);
+    const Piece next = pieces_.Get(round_ + 1);
     key_ = piece.FirstKey();
     end_key_ = piece.tile.keys.end;
     mask_ = RowMask(args_.problem.geometry, piece.tile.span,
@@ -349,6 +374,7 @@ class MathWarp {
     query_rows_.ReadQueries(queries_);
     has_next_ = next.Exists();
     if (has_next_) query_rows_.FetchQueries(args_.problem, next, warp_row_);
+    pieces_.Load(args_, round_ + 2);
   }
 
   __device__ __forceinline__ void StartScores() {
@@ -369,7 +395,7 @@ class MathWarp {
     keys_.Release();
     mask_.Apply(scores_, key_);
     const bool rescale =
-        softmax_.Update<kPeakSlack>(scores_, args_.problem.scale_log2, factors);
+        softmax_.Update(scores_, args_.problem.scale_log2, factors);
     PinRegisters(scores_);
     return rescale;
   }
@@ -400,14 +426,14 @@ class MathWarp {
   __device__ __forceinline__ void FinishOutput() {
     // Passes at once. Its loop keeps ptxas from lifting the wait above the
     // softmax.
-    if ((kVariant & 4) == 0) values_.Acquire();
+    if ((kVariant & 4) != 0) values_.Acquire();
     WgmmaWait<0>();
     PinRegisters(out_);
     values_.Release();
   }
 
   __device__ __forceinline__ void StorePreviousPiece() {
-    out_rows_.StoreOutput(args_.problem, PieceOf(args_, round_ - 1), warp_row_,
+    out_rows_.StoreOutput(args_.problem, pieces_.Get(round_ - 1), warp_row_,
                           out_, inverse_sums_);
   }
 
@@ -417,6 +443,7 @@ class MathWarp {
   typename Shared::ValueRing values_;
   const RowBuffer<kDim> query_rows_;
   const RowBuffer<kDim> out_rows_;
+  PieceWindow pieces_;
   int round_ = 0;
   int key_ = 0;
   int end_key_ = 0;
@@ -455,16 +482,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     } else if (warp == 1) {
       CopyPages(args, args.values, Shared::Values(base),
                 base + Shared::kTailBarrier);
-    } else if (warp == 2) {
-      PrefetchPiece(args, /*round=*/Lane());
     }
   } else {
     GrowRegisters<240>();
-    if (PieceOf(args, 0).Exists()) {
-      MathWarp<kDim, kVariant> math(args, memory,
-                                    warp - kWarpgroupSize / kWarpSize);
-      math.Run();
-    }
+    MathWarp<kDim, kVariant> math(args, memory,
+                                  warp - kWarpgroupSize / kWarpSize);
+    math.Run();
   }
 }
 
@@ -490,16 +513,16 @@ void RunHopperPrefill(CudaDevice& device, const Problem& problem,
                        .stride = geometry.head_dim,
                        .tile = page_keys}});
   };
-  const Arguments args{.keys = map(problem.keys),
-                       .values = map(problem.values),
-                       .problem = problem,
-                       .tiles = plan.tiles,
-                       .num_pieces = plan.max_tiles * geometry.num_kv_heads,
-                       .page_keys = page_keys};
+  const Arguments args{
+      .keys = map(problem.keys),
+      .values = map(problem.values),
+      .problem = problem,
+      .tiles = plan.tiles,
+      .heads_inverse = (uint64_t{1} << 32) / geometry.num_kv_heads + 1,
+      .num_pieces = plan.max_tiles * geometry.num_kv_heads,
+      .page_keys = page_keys};
   if (geometry.head_dim == 64) return LaunchHopperPrefill<64, 0>(device, args);
-  if (plan.variant == 1) return LaunchHopperPrefill<128, 1>(device, args);
   if (plan.variant == 4) return LaunchHopperPrefill<128, 4>(device, args);
-  if (plan.variant == 2) return LaunchHopperPrefill<128, 2>(device, args);
   LaunchHopperPrefill<128, 0>(device, args);
 }
 

@@ -24,6 +24,8 @@ __device__ __forceinline__ int LaneRow(int half) {
   return Lane() / 4 + 8 * half;
 }
 constexpr int HalfOf(int index) { return index / 2 % 2; }
+// From the lane's first column.
+constexpr int ColumnOf(int index) { return index / 4 * 8 + index % 2; }
 
 __device__ __forceinline__ float Exp2(float x) {
   float result;
@@ -75,16 +77,19 @@ class RowMask {
   template <int kCount>
   __device__ __forceinline__ void Apply(float (&scores)[kCount],
                                         int first_key) const {
-    if (first_key >= shared_.begin && first_key + 2 * kCount <= shared_.end) {
-      return;
-    }
     const int lane_key = first_key + Lane() % 4 * 2;
+    if (first_key + 2 * kCount > shared_.end) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const KeyRange& keys = own_[HalfOf(i)];
-      const int column = i / 4 * 8 + i % 2;
-      if (column < keys.begin - lane_key || column >= keys.end - lane_key) {
-        scores[i] = -INFINITY;
+      for (int i = 0; i < kCount; ++i) {
+        if (ColumnOf(i) >= own_[HalfOf(i)].end - lane_key)
+          scores[i] = -INFINITY;
+      }
+    }
+    if (first_key < shared_.begin) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (ColumnOf(i) < own_[HalfOf(i)].begin - lane_key)
+          scores[i] = -INFINITY;
       }
     }
   }
@@ -101,9 +106,10 @@ struct OnlineSoftmax {
   // Turns scores into weights. Returns whether earlier output must be scaled by
   // `factors`. Scores may pass the peak by kSlack before it moves, which makes
   // that rare.
-  template <int kSlack, int kCount>
+  template <int kCount>
   __device__ __forceinline__ bool Update(float (&scores)[kCount], float scale,
                                          float (&factors)[2]) {
+    constexpr float kSlack = 8;
     float top[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -116,9 +122,8 @@ struct OnlineSoftmax {
       }
       top[half] = fmaxf(even, odd) * scale;
     }
-    const bool moved =
-        kSlack == 0 || __any_sync(kAllLanes, top[0] > peak[0] + kSlack ||
-                                                 top[1] > peak[1] + kSlack);
+    const bool moved = __any_sync(
+        kAllLanes, top[0] > peak[0] + kSlack || top[1] > peak[1] + kSlack);
     if (moved) MovePeaks(top, factors);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {

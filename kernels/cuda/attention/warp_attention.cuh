@@ -22,22 +22,61 @@ struct KvTile {
     return row * kRowChunks + (chunk ^ ((row & 1) << 2 | (row >> 1 & 3)));
   }
 
-  // A warp starts to copy those of kRows rows of one page that `wanted` picks.
-  // Rows from `num_valid` on become zeros, since the cache may hold NaN there.
-  template <int kRows, typename Wanted>
-  __device__ __forceinline__ void Fetch(const Problem& problem, int first_row,
-                                        int64_t cache_row, int num_valid,
-                                        uint64_t policy, Wanted wanted) {
+  // Starts to copy a chunk of keys and one of values to the tile at `address`.
+  template <typename... Policy>
+  __device__ __forceinline__ static void Copy(const Problem& problem,
+                                              uint32_t address, int at,
+                                              int64_t source, bool valid,
+                                              Policy... policy) {
+    address += at * kChunkBytes;
+    CopyChunk(address, problem.keys + source, valid, policy...);
+    CopyChunk(address + sizeof(keys), problem.values + source, valid,
+              policy...);
+  }
+
+  // A warp starts to copy kRows rows of one page.
+  template <int kRows, typename... Policy>
+  __device__ __forceinline__ static void FetchAll(const Problem& problem,
+                                                  uint32_t address,
+                                                  int first_row,
+                                                  int64_t cache_row,
+                                                  Policy... policy) {
     const int64_t source = cache_row * kDim + Lane() * kChunkElements;
 #pragma unroll
     for (int i = 0; i < kRows * kRowChunks; i += kWarpSize) {
-      const int row = i / kRowChunks + Lane() / kRowChunks;
-      if (!wanted(row)) continue;
-      const int at = At(first_row + row, Lane() % kRowChunks);
-      CopyChunk(&keys[at], problem.keys + source + i * kChunkElements,
-                row < num_valid, policy);
-      CopyChunk(&values[at], problem.values + source + i * kChunkElements,
-                row < num_valid, policy);
+      const int row = first_row + i / kRowChunks % 8 + Lane() / kRowChunks;
+      Copy(problem, address,
+           At(row, Lane() % kRowChunks) + i / kRowChunks / 8 * 8 * kRowChunks,
+           source + i * kChunkElements, /*valid=*/true, policy...);
+    }
+  }
+
+  // The same for some of those rows. Those from `num_valid` on become zeros,
+  // since the cache may hold NaN there.
+  template <typename... Policy>
+  __device__ __forceinline__ static void FetchSome(
+      const Problem& problem, uint32_t address, int first_row,
+      int64_t cache_row, KeyRange rows, int num_valid, Policy... policy) {
+    const int chunk = Lane() % kRowChunks;
+#pragma unroll 1
+    for (int row = rows.begin + Lane() / kRowChunks; row < rows.end;
+         row += kWarpSize / kRowChunks) {
+      Copy(problem, address, At(first_row + row, chunk),
+           (cache_row + row) * kDim + chunk * kChunkElements, row < num_valid,
+           policy...);
+    }
+  }
+
+  template <int kRows, typename... Policy>
+  __device__ __forceinline__ static void Fetch(const Problem& problem,
+                                               uint32_t address, int first_row,
+                                               int64_t cache_row, int num_valid,
+                                               Policy... policy) {
+    if (num_valid >= kRows) {
+      FetchAll<kRows>(problem, address, first_row, cache_row, policy...);
+    } else {
+      FetchSome(problem, address, first_row, cache_row, {0, kRows}, num_valid,
+                policy...);
     }
   }
 
@@ -66,29 +105,39 @@ __device__ __forceinline__ uint4 LoadTransposed(const uint4* row) {
 template <int kDim>
 class WarpAttention {
  public:
-  // Takes 16 rows from `first_row` on. A dot product may take its channels in
-  // any order, so each lane reads whole chunks of both queries and keys.
-  __device__ __forceinline__ void LoadQueries(const Problem& problem,
-                                              const SequenceSpan& span,
-                                              int kv_head, int first_row) {
+  // Takes 16 rows from `first_row` on. Reads no memory.
+  __device__ __forceinline__ void Aim(const Problem& problem,
+                                      const SequenceSpan& span, int kv_head,
+                                      int first_row) {
     const Geometry& geometry = problem.geometry;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + LaneRow(half);
-      const auto* source = reinterpret_cast<const uint4*>(
-          problem.queries +
-          geometry.RowOffset(span, kv_head, row, problem.query_stride));
+      live_[half] = row < geometry.NumRows(span);
+      sources_[half] =
+          problem.queries + Lane() % 4 * kChunkElements +
+          geometry.RowOffset(span, kv_head, row, problem.query_stride);
+    }
+    mask_ = RowMask(geometry, span, first_row);
+  }
+
+  // A dot product may take its channels in any order, so each lane reads whole
+  // chunks of both queries and keys.
+  __device__ __forceinline__ void LoadQueries() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int i = 0; i < kDim / 32; ++i) {
         uint4 chunk = {};
-        if (row < geometry.NumRows(span)) chunk = source[4 * i + Lane() % 4];
+        if (live_[half]) {
+          chunk = reinterpret_cast<const uint4*>(sources_[half])[4 * i];
+        }
         queries_[8 * i + half] = chunk.x;
         queries_[8 * i + half + 2] = chunk.y;
         queries_[8 * i + half + 4] = chunk.z;
         queries_[8 * i + half + 6] = chunk.w;
       }
     }
-    mask_ = RowMask(geometry, span, first_row);
   }
 
   __device__ __forceinline__ void Reset() {
@@ -118,8 +167,7 @@ class WarpAttention {
     }
     mask_.Apply(scores, first_key);
     float factors[2];
-    softmax.Update<0>(scores, scale, factors);
-    ScaleRows(out, factors);
+    if (softmax.Update(scores, scale, factors)) ScaleRows(out, factors);
     uint32_t weights[kCount / 4];
     PackWeights(scores, weights);
 #pragma unroll
@@ -135,10 +183,32 @@ class WarpAttention {
     }
   }
 
+  // Writes the rows from `first_row` on, if this warp has seen all their keys.
+  __device__ __forceinline__ void Store(const Problem& problem,
+                                        const SequenceSpan& span, int kv_head,
+                                        int first_row) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float factor = __fdividef(1, softmax.RowSum(half));
+      const int row = first_row + LaneRow(half);
+      if (row >= problem.geometry.NumRows(span)) continue;
+      auto* pairs = reinterpret_cast<uint32_t*>(
+          problem.out +
+          problem.geometry.RowOffset(span, kv_head, row, problem.out_stride));
+#pragma unroll
+      for (int i = 0; i < kDim / 2; i += 4) {
+        pairs[i + Lane() % 4] = PackPair(out[i + 2 * half] * factor,
+                                         out[i + 2 * half + 1] * factor);
+      }
+    }
+  }
+
   OnlineSoftmax softmax;
   float out[kDim / 2];  // Not yet divided by the sums.
 
  private:
+  bool live_[2];
+  const Element* sources_[2];
   uint32_t queries_[kDim / 4];
   RowMask mask_;
 };

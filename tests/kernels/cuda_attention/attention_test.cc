@@ -77,6 +77,10 @@ TEST_P(AttentionTest, DecodesDraftsWithDeadRows) {
       {{16, 16}, {32, 600}, {1, 70}, {16, 0}, {16, 130, 9}, {3, 2, 1}});
 }
 
+TEST_P(AttentionTest, DecodesFewDrafts) {
+  CheckEverySpec({{4, 700}, {4, 66, 1}});
+}
+
 TEST_P(AttentionTest, DecodesManyUnevenSequences) {
   std::mt19937 random(1);
   for (const auto& [spec, num_tokens] :

@@ -168,7 +168,9 @@ class LocalCluster final : public Cluster {
         for (LocalGroup& local : groups_) local.group().Tick();
         next_tick = Clock::now() + kTickInterval;
       }
-      if (!outcome_ && (outcome_ = StartupOutcome())) changed_.notify_all();
+      if (outcome_) continue;
+      outcome_ = StartupOutcome();
+      if (outcome_) changed_.notify_all();
     }
   }
 

@@ -129,6 +129,7 @@ void Group::OnReady(int rank) {
     LOG(INFO) << "Worker group " << index_ << " is back, in epoch " << epoch_;
   } else {
     const WorkerOptions& worker = options_.worker;
+    first_forming_time_ = host_.Now() - phase_since_;
     info_ = description_;
     info_->num_blocks = num_blocks_;
     info_->scheduler = {.max_model_len = first_pool_.max_model_len,

@@ -92,6 +92,7 @@ class Group {
     // Since its process or its stream ended, whichever was first.
     std::optional<Time> gone_since;
     bool detached = false;
+    bool survivor = false;  // Of an earlier epoch.
     PoolOffer offer;
     int64_t acknowledged = 0;  // The last step that it has answered.
   };
@@ -109,6 +110,7 @@ class Group {
   // Failures and restarts, in supervision.cc.
   void Supervise(int rank, Time now);
   void AwaitDeparture(int rank, bool ended, Time now);
+  std::chrono::milliseconds FormTimeout() const;
   void CheckGroupDeadline(Time now);
   void Replace(int rank, const absl::Status& cause);
   void Fail(const absl::Status& cause);
@@ -129,6 +131,7 @@ class Group {
   ClusterInfo description_;
   std::optional<ClusterInfo> info_;
   PoolSize first_pool_;
+  Time::duration first_forming_time_{};
   int32_t num_blocks_ = 0;  // In this epoch.
   absl::Status health_;
 

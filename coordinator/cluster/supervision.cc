@@ -19,6 +19,8 @@ constexpr int32_t kMaxBackoffDoublings = 5;
 // A group that has been up this long, even idle, starts with a clean record.
 constexpr std::chrono::seconds kStableAfter(10);
 
+constexpr std::chrono::seconds kSurvivorGrace(10);
+
 // One fault shows in several ways, in any order: a peer's error, a closed
 // stream, an exit. Those within this time of each other count as one.
 constexpr milliseconds kSettleTime(100);
@@ -94,12 +96,23 @@ void Group::AwaitDeparture(int rank, bool ended, Time now) {
                     ended ? host_.Ending(rank) : "lost its connection")));
 }
 
+// A survivor may be stuck for good in its last epoch's collective, so it gets
+// little more time than a new worker needed.
+milliseconds Group::FormTimeout() const {
+  if (std::ranges::none_of(ranks_, &Rank::survivor)) {
+    return options_.form_timeout;
+  }
+  return std::min(options_.form_timeout,
+                  kSurvivorGrace +
+                      std::chrono::ceil<milliseconds>(4 * first_forming_time_));
+}
+
 // One stuck rank holds the others up in a collective. Unless it is known to
 // have been stopped, every rank that is behind has to go.
 void Group::CheckGroupDeadline(Time now) {
   absl::Status cause;
-  if (phase_ == Phase::kForming && now - phase_since_ > options_.form_timeout) {
-    cause = Overdue("the workers", "form a group", options_.form_timeout);
+  if (phase_ == Phase::kForming && now - phase_since_ > FormTimeout()) {
+    cause = Overdue("the workers", "form a group", FormTimeout());
   } else if (phase_ == Phase::kUp) {
     const std::scoped_lock lock(plans_mutex_);
     if (plans_in_flight_ > 0 &&
@@ -138,9 +151,13 @@ void Group::Fail(const absl::Status& cause) {
   const Time now = host_.Now();
   const bool was_up = phase_ == Phase::kUp;
   if (was_up && now - phase_since_ > kStableAfter) failures_in_a_row_ = 0;
+  for (Rank& rank : ranks_) {
+    if (phase_ == Phase::kGathering || rank.stage < Stage::kLoaded) continue;
+    rank.stage = Stage::kLoaded;
+    rank.survivor = true;
+  }
   phase_ = Phase::kGathering;
   results_.clear();
-  for (Rank& rank : ranks_) rank.stage = std::min(rank.stage, Stage::kLoaded);
   {
     const std::scoped_lock lock(plans_mutex_);
     open_epoch_ = 0;

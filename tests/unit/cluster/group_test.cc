@@ -258,6 +258,17 @@ TEST_F(GroupTest, AHangWhileFormingHasADeadline) {
             "lost: the workers did not form a group within 5 s; ");
 }
 
+TEST_F(GroupTest, ASurvivorThatCannotFormAgainIsSoonReplaced) {
+  options_.form_timeout = seconds(300);
+  Start();
+  workers_[0].hangs_in_form = true;
+  workers_[1].state = ProcessState::kEnded;
+  EXPECT_EQ(Pass(seconds(9)), "down: worker 1 crashed; ");
+  workers_[0].hangs_in_form = false;
+  EXPECT_EQ(Pass(seconds(2)), "up with 100; ");
+  EXPECT_EQ(Spawns(), (std::array{2, 2}));
+}
+
 TEST_F(GroupTest, BacksOffAfterThreeRestartsAndGivesUpInTheEnd) {
   Start();
   workers_[1].fails_to_load = true;

@@ -13,7 +13,6 @@ constexpr int kThreads = 128;
 constexpr int kLoadsInFlight = 4;
 constexpr int kMaxCopyBlocks = 1024;
 
-// Loads bypass the caches, which may hold what staging memory held before.
 template <typename Word>
 __device__ void CopyWords(const CopyRange& range, int64_t first, int64_t end) {
   const auto* source = static_cast<const Word*>(range.source);
@@ -24,7 +23,7 @@ __device__ void CopyWords(const CopyRange& range, int64_t first, int64_t end) {
     Word words[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (at + i * stride < end) words[i] = __ldcv(source + at + i * stride);
+      if (at + i * stride < end) words[i] = __ldcg(source + at + i * stride);
     }
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
@@ -40,7 +39,7 @@ __global__ void __launch_bounds__(kThreads) Copy(const CopyRange* ranges) {
   AllowNextKernel();
   // One trip over PCIe for the block, hidden behind the previous kernel.
   if (threadIdx.x < kFields) {
-    fields[threadIdx.x] = __ldcv(
+    fields[threadIdx.x] = __ldcg(
         reinterpret_cast<const uint64_t*>(ranges + blockIdx.x) + threadIdx.x);
   }
   __syncthreads();

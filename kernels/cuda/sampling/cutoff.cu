@@ -13,6 +13,7 @@ constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kDigitBits = 8;
 constexpr int kDigits = 32 / kDigitBits;
 static_assert(kRadixBins == 1 << kDigitBits);
+constexpr int kMaxShortlist = 512;
 // The weight of the most likely token.
 constexpr float kUnitWeight = 0x1p40F;
 
@@ -77,6 +78,10 @@ struct Filters {
   }
 };
 
+__device__ uint64_t Mass(const RowPlan& plan, float logit) {
+  return __float2ull_rn(__expf(plan.Scale(logit)) * kUnitWeight);
+}
+
 // A key that at least `k` tokens reach, or 0: the kth greatest of the maxima of
 // disjoint groups of tiles. About k tiles reach it, however flat the logits.
 __device__ uint32_t FloorOfTopK(const TiledLogits& logits, int row, int k) {
@@ -103,11 +108,8 @@ __device__ void Count(const TiledLogits& logits, int row, const RowPlan& plan,
     for (const float value : quad.values) {
       const uint32_t key = ToKey(value);
       if (key < floor || key > ceiling) continue;
-      histograms.Add(
-          (key >> shift) % kRadixBins,
-          round.by_count()
-              ? 1
-              : __float2ull_rn(__expf(plan.Scale(value)) * kUnitWeight));
+      histograms.Add((key >> shift) % kRadixBins,
+                     round.by_count() ? 1 : Mass(plan, value));
     }
   });
 }
@@ -157,6 +159,47 @@ __device__ void Narrow(const uint64_t* totals, Round round,
   }
 }
 
+// The usual top-k leaves so few tokens from `floor` up that comparing all pairs
+// of them is quicker than the rounds. Returns the same cutoff as they would, or
+// 0 if there are too many.
+__device__ uint32_t CutShortlist(const TiledLogits& logits, int row,
+                                 const RowPlan& plan, const Filters& filters,
+                                 uint32_t floor) {
+  __shared__ uint32_t keys[kMaxShortlist];
+  __shared__ uint64_t masses[kMaxShortlist];
+  __shared__ int size;
+  if (threadIdx.x == 0) size = 0;
+  __syncthreads();
+  ForEachQuad(logits, row, WarpId(), kWarps, floor, [&](const Quad& quad) {
+#pragma unroll
+    for (const float value : quad.values) {
+      if (ToKey(value) < floor) continue;
+      const int at = atomicAdd(&size, 1);
+      if (at >= kMaxShortlist) continue;
+      keys[at] = ToKey(value);
+      masses[at] = Mass(plan, value);
+    }
+  });
+  __syncthreads();
+  const int count = size;
+  if (count > kMaxShortlist) return 0;
+
+  const bool listed = threadIdx.x < count;
+  const uint32_t key = listed ? keys[threadIdx.x] : 0;
+  int num_above = 0;
+  uint64_t mass_above = 0;
+  for (int i = 0; listed && i < count; ++i) {
+    num_above += keys[i] > key ? 1 : 0;
+    mass_above += keys[i] > key ? masses[i] : 0;
+  }
+  bool kept = listed && num_above < filters.top_k;
+  if (filters.top_p < 1) {
+    const uint64_t total = BlockSum(kept ? masses[threadIdx.x] : 0);
+    kept = kept && mass_above < WeightToKeep({kDigits}, filters, total);
+  }
+  return ~KeyOf(BlockBest(kept ? ToCandidate(~key, 0) : 0));
+}
+
 // One block for a row runs rounds [begin, end). A lone rank runs them all in
 // one launch. In a group a launch ends with its histogram in global memory, and
 // the next one, which `resumes`, finds there the sum over the ranks.
@@ -179,6 +222,13 @@ __global__ void __launch_bounds__(kThreads)
   uint32_t floor = plan.floor;
   if (!resumes && filters.top_k > 0) {
     floor = max(floor, FloorOfTopK(pass.logits, row, filters.top_k));
+    if (pass.num_ranks == 1 && filters.top_k <= kMaxShortlist) {
+      if (const uint32_t least =
+              CutShortlist(pass.logits, row, plan, filters, floor)) {
+        if (threadIdx.x == 0) pass.cutoffs[row] = {least};
+        return;
+      }
+    }
   }
   if (WarpId() == 0) {
     if (LaneId() == 0) cutoff = resumes ? pass.cutoffs[row] : Cutoff{floor};

@@ -56,6 +56,25 @@ __device__ __forceinline__ Candidate BlockBest(Candidate own) {
   return WarpBest(LaneId() < blockDim.x / kWarpSize ? of_warp[LaneId()] : 0);
 }
 
+template <typename T>
+__device__ T WarpSum(T value) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
+// For blocks of 32 warps, and once in a kernel for each type.
+template <typename T>
+__device__ T BlockSum(T value) {
+  __shared__ T of_warp[kWarpSize];
+  value = WarpSum(value);
+  if (LaneId() == 0) of_warp[WarpId()] = value;
+  __syncthreads();
+  return WarpSum(of_warp[LaneId()]);
+}
+
 // One lane's share of a tile. Columns past the row's end hold -inf.
 struct Quad {
   float values[kQuad];

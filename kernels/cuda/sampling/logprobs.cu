@@ -9,25 +9,6 @@ constexpr int kPickThreads = 128;
 constexpr Candidate kAboveAll = ~Candidate{0};
 static_assert(kMaxTopLogprobs <= kWarps && kMaxTopLogprobs <= kWarpSize);
 
-template <typename T>
-__device__ T WarpSum(T value) {
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
-  return value;
-}
-
-// Once in a kernel for each type.
-template <typename T>
-__device__ T BlockSum(T value) {
-  __shared__ T of_warp[kWarps];
-  value = WarpSum(value);
-  if (LaneId() == 0) of_warp[WarpId()] = value;
-  __syncthreads();
-  return WarpSum(of_warp[LaneId()]);
-}
-
 __device__ void KeepBestBelow(Candidate limit, Candidate next,
                               Candidate& best) {
   if (next < limit) best = max(best, next);

@@ -110,6 +110,29 @@ TEST_P(CudaDeviceTest, GraphsRunLaterAndSeeNewStagedData) {
   }
 }
 
+// As in serving: the stream never drains, and the host rewrites the staging
+// memory of one step while the other runs.
+TEST_P(CudaDeviceTest, CopiesSeeStagingMemoryThatIsReused) {
+  constexpr int kSteps = 400;
+  const Staged<int32_t> in(gpu(), Words(2));
+  const Staged<CopyRange> ranges(gpu(), std::vector<CopyRange>(2));
+  const DeviceArray<int32_t> out(gpu(), kSteps);
+  const DeviceMatrix busywork =
+      PoisonedMatrix(gpu(), DType::kFloat32, 8, 1 << 19);
+  const std::unique_ptr<Event> copied[] = {gpu().CreateEvent(),
+                                           gpu().CreateEvent()};
+  for (int step = 0; step < kSteps; ++step) {
+    const int turn = step % 2;
+    while (!OrDie(copied[turn]->Done())) std::this_thread::yield();
+    in.span[turn] = step + 1;
+    ranges.span[turn] = {out.data() + step, &in.span[turn], 4};
+    gpu().FillRandom(busywork, 1, step);
+    gpu().Copy(ranges.span.subspan(turn, 1));
+    copied[turn]->Record();
+  }
+  EXPECT_EQ(out.Read(), Count(kSteps, 1));
+}
+
 TEST_P(CudaDeviceTest, KeepsTheFirstFailure) {
   const auto device = OrDie(cuda::CudaDevice::Create(0));
   const auto graph = device->Capture([&] {

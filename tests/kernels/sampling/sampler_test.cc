@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 #include <set>
@@ -144,7 +145,9 @@ class SamplerTest : public testing::TestWithParam<SamplerGroup> {
                              int num_top);
 };
 
-TEST_P(SamplerTest, EachSettingGivesItsDistribution) {
+class DistributionTest : public SamplerTest {};
+
+TEST_P(DistributionTest, FollowsEachSetting) {
   const std::pair<const char*, SamplingParams> settings[] = {
       {"temperature", {.temperature = 0.6F}},
       {"top_k", {.top_k = 5}},
@@ -167,7 +170,7 @@ TEST_P(SamplerTest, EachSettingGivesItsDistribution) {
         .min_tokens = 7,
         .stop_tokens = {9}}}};
   SamplingCase row{{1.5F, -1, 0.2F, -0.6F, 1.1F, 0, 0.7F, -1.4F, 0.4F, 1.3F,
-                    -0.2F, 0.9F, -0.8F, 0.5F, 1.2F},
+                    -0.3F, 0.9F, -0.8F, 0.5F, 1.2F},
                    {.tokens = {0, 3, 11, 4, 4, 14, 4, 10},
                     .drafts = {14},
                     .prompt_length = 3}};
@@ -180,7 +183,7 @@ TEST_P(SamplerTest, EachSettingGivesItsDistribution) {
   }
 }
 
-TEST_P(SamplerTest, PositionsHaveIndependentNoise) {
+TEST_P(DistributionTest, PositionsHaveIndependentNoise) {
   Cases cases(600, Case(Logits(9, 1, 1), {.seed = 5}));
   for (size_t i = 0; i < cases.size(); ++i) cases[i].sequence.drafts.resize(i);
   EXPECT_TRUE(Follows(Sample(cases, {.noise = true}),
@@ -246,6 +249,17 @@ TEST_P(SamplerTest, FiltersKeepTiesAndNothingBelowThem) {
   EXPECT_EQ(Support(Case(logits, {.top_p = 0.3F})), kept);
   EXPECT_EQ(Support(Case(logits, {.top_k = 100})),
             (std::set{5, 6, 7, 300, 500, 699}));
+}
+
+TEST_P(SamplerTest, TopKKeepsAnyNumberOfTies) {
+  Cases cases;
+  for (const int ties : {511, 512, 513, 3000}) {
+    SamplingCase row = Case(std::vector<float>(3001, 0.99F), {.top_k = 3});
+    std::fill_n(row.logits.rbegin(), ties, 1.0F);
+    for (const SamplingCase& seeded : WithSeeds(row, 6))
+      cases.push_back(seeded);
+  }
+  EXPECT_EQ(Sample(cases), ReferenceTokens(cases));
 }
 
 TEST_P(SamplerTest, ExtremeSettingsKeepTheMostLikelyToken) {
@@ -340,6 +354,12 @@ std::string GroupName(const testing::TestParamInfo<SamplerGroup>& info) {
          std::to_string(info.param.num_ranks);
 }
 
+INSTANTIATE_TEST_SUITE_P(Ranks, DistributionTest,
+                         testing::Values(SamplerGroup{false, 1},
+                                         SamplerGroup{false, 2},
+                                         SamplerGroup{true, 1},
+                                         SamplerGroup{true, 2}),
+                         GroupName);
 INSTANTIATE_TEST_SUITE_P(
     Ranks, SamplerTest,
     testing::Values(SamplerGroup{false, 1}, SamplerGroup{false, 2},

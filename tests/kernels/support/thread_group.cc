@@ -43,7 +43,7 @@ class ThreadCommunicator final : public Communicator {
 
   void AllReduce(void* data, int64_t count, DType dtype) override {
     if (count == 0) return;
-    Bytes all = Exchange(data, count * SizeOf(dtype));
+    Bytes& all = Exchange(data, count * SizeOf(dtype));
     if (dtype == DType::kInt32) {
       SumParts<uint32_t>(all.data(), count, size());
     } else if (dtype == DType::kInt64) {
@@ -60,29 +60,32 @@ class ThreadCommunicator final : public Communicator {
 
   void AllGather(const void* own, void* all, int64_t bytes) override {
     if (bytes == 0) return;
-    const Bytes parts = Exchange(own, bytes);
+    const Bytes& parts = Exchange(own, bytes);
     OrDie(device_.Write(all, parts.data(), parts.size()));
   }
 
  private:
-  Bytes Exchange(const void* own, int64_t bytes) {
+  // Every rank's bytes, in rank order.
+  Bytes& Exchange(const void* own, int64_t bytes) {
     meeting_.parts[rank_].resize(bytes);
     OrDie(device_.Read(meeting_.parts[rank_].data(), own, bytes));
     meeting_.barrier.arrive_and_wait();
-    Bytes all;
+    all_.clear();
+    all_.reserve(bytes * size());
     for (const Bytes& part : meeting_.parts) {
       if (std::ssize(part) != bytes) {
         OrDie(absl::InternalError("ranks differ in a collective's size"));
       }
-      all.insert(all.end(), part.begin(), part.end());
+      all_.insert(all_.end(), part.begin(), part.end());
     }
     meeting_.barrier.arrive_and_wait();
-    return all;
+    return all_;
   }
 
   int rank_;
   Device& device_;
   Meeting& meeting_;
+  Bytes all_;
 };
 
 }  // namespace

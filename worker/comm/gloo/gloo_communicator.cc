@@ -1,10 +1,13 @@
 #include "worker/comm/gloo/gloo_communicator.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <cstring>
 #include <exception>
+#include <future>
 #include <mutex>
 #include <span>
 #include <utility>
@@ -50,6 +53,19 @@ class RendezvousStore final : public gloo::rendezvous::Store {
  private:
   Rendezvous& rendezvous_;
 };
+
+// Gloo's I/O thread spins while another thread holds a connection's lock. If it
+// preempts that thread on waking, it spins for a whole time slice. It inherits
+// a policy that never preempts from the thread that starts it.
+std::shared_ptr<gloo::transport::Device> CreateTransport(
+    const std::string& address) {
+  const auto create = [&] {
+    const sched_param no_priority{};
+    sched_setscheduler(0, SCHED_BATCH, &no_priority);
+    return gloo::transport::tcp::CreateDevice(address.c_str());
+  };
+  return std::async(std::launch::async, create).get();
+}
 
 template <typename T>
 void AddAs(const std::byte* part, std::span<std::byte> sum) {
@@ -210,7 +226,7 @@ absl::StatusOr<std::unique_ptr<Communicator>> CreateGlooCommunicator(
   // Gloo writes to its sockets without MSG_NOSIGNAL.
   std::signal(SIGPIPE, SIG_IGN);
   try {
-    auto device = gloo::transport::tcp::CreateDevice(address.c_str());
+    auto device = CreateTransport(address);
     // Ranks may arrive minutes apart. They wait here, where the end of the
     // epoch can wake them, and not inside Gloo.
     rendezvous.Announce(Concat("gloo-ready/", rank), "yes");

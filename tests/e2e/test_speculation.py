@@ -172,7 +172,7 @@ def test_gpu_accepts_as_much_as_the_cpu(ranks, cuts, expected):
     prompts = [s["prompt_ids"] + s["token_ids"][: 2 * cut] for s in expected["greedy"] for cut in range(cuts)]
 
     def measure(flags):
-        with serve(TINY, *speculate(), *flags, "--max-num-seqs", 32) as server:
+        with serve(TINY, *speculate(), *flags, "--max-num-seqs", 32, "--max-num-batched-tokens", 2048) as server:
             all_at_once(lambda prompt: generate(server, prompt, 48), prompts)
             return tokens_per_round(server)
 

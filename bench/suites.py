@@ -1,0 +1,155 @@
+"""Measures the figures in docs/performance.md, and prints a line of JSON for each.
+
+python3 -m bench.suites [SUITE...] > results.jsonl
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.shapes import TINY, write_shape
+
+QUIRE = Path(os.environ.get("QUIRE_BIN_DIR", "build/bin")) / "quire"
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@dataclass
+class Server:
+    label: str
+    url: str
+
+    def report(self, workload: str, **figures: Any) -> None:
+        print(json.dumps({"server": self.label, "workload": workload} | figures), flush=True)
+
+    def metric(self, name: str) -> float:
+        with OPENER.open(f"{self.url}/metrics") as reply:
+            values = re.findall(rf"^{name}(?:{{.*}})? (\S+)$", reply.read().decode(), re.MULTILINE)
+        return sum(map(float, values))
+
+    def bench(self, arguments: str) -> None:
+        command = [str(QUIRE), "bench", "--url", self.url, "--json", *arguments.split()]
+        figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        figures.pop("workload", None)
+        self.report(arguments, **figures)
+
+    def complete(self, prompt: list[int], count: int) -> None:
+        body = json.dumps({"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}).encode()
+        request = urllib.request.Request(f"{self.url}/v1/completions", body, {"Content-Type": "application/json"})
+        with OPENER.open(request) as reply:
+            reply.read()
+
+
+@contextlib.contextmanager
+def serve(label: str, model: Path, *flags: str) -> Iterator[Server]:
+    start = time.perf_counter()
+    command = [str(QUIRE), "serve", str(model), "--port", "0", "--grpc-port", "0", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            ready = re.search(r"http://\S+", process.stdout.readline() if process.stdout else "")
+            if not ready:
+                raise SystemExit(f"{label} did not start")
+            server = Server(label, ready[0])
+            server.report("start", seconds=round(time.perf_counter() - start, 2))
+            yield server
+        finally:
+            process.terminate()
+
+
+def serve_shape(name: str, shapes: Path, *flags: str, label: str = "") -> contextlib.AbstractContextManager[Server]:
+    return serve(label or name, write_shape(name, shapes), "--load-format", "dummy", *flags)
+
+
+def speculate(drafter: Path, count: int, adaptive: bool) -> tuple[str, str]:
+    config = {"model": str(drafter), "num_speculative_tokens": count, "enable_adaptive_verification": adaptive}
+    return "--speculative-config", json.dumps(config)
+
+
+def large(shapes: Path) -> None:
+    with serve_shape("qwen3-8b", shapes) as server:
+        for workload in ("single", "eight", "prefill", "chat", "sampled", "batch"):
+            server.bench(workload)
+
+
+def small(shapes: Path) -> None:
+    with serve_shape("qwen3-0.6b", shapes) as server:
+        for workload in ("single", "chat", "batch"):
+            server.bench(workload)
+
+
+def context(shapes: Path) -> None:
+    with serve_shape("qwen3-8b-yarn", shapes) as server:
+        for doublings in range(7):
+            server.bench(f"long --input-len {1024 << doublings} --output-len 64 --no-warm-up")
+        server.bench("long --no-warm-up")
+        # The short stream's longest pause is the figure.
+        with ThreadPoolExecutor() as pool:
+            stream = pool.submit(server.bench, "single --num-prompts 1 --no-warm-up")
+            time.sleep(0.5)
+            server.bench("long --output-len 1 --no-warm-up")
+            stream.result()
+
+
+def rounds(shapes: Path) -> None:
+    """A drafter with dummy weights has no draft accepted, so a token's time is a round's."""
+    flags = speculate(write_shape("qwen3-8b-dflash", shapes), 15, adaptive=False)
+    with serve_shape("qwen3-8b", shapes, *flags, label="qwen3-8b, 15 drafts") as server:
+        for clients in (1, 8, 32):
+            server.bench(f"single --max-concurrency {clients} --num-prompts {clients}")
+
+
+def useless_drafter(shapes: Path) -> None:
+    flags = speculate(write_shape("qwen3-8b-dflash", shapes), 15, adaptive=True)
+    with serve_shape("qwen3-8b", shapes, *flags, label="qwen3-8b, adaptive") as server:
+        for workload in ("single", "chat", "batch"):
+            server.bench(workload)
+
+
+def trained_drafter(_shapes: Path) -> None:
+    prompts = [sample["prompt_ids"] for sample in json.loads((TINY / "expected.json").read_text())["greedy"]]
+
+    def one_client(server: Server, workload: str) -> None:
+        start = time.perf_counter()
+        for prompt in prompts * 8:
+            server.complete(prompt, 96)
+        server.report(workload, tokens_per_s=round(len(prompts) * 8 * 96 / (time.perf_counter() - start)))
+
+    for count, adaptive in ((3, False), (7, False), (15, False), (15, True)):
+        label = "tiny, adaptive" if adaptive else f"tiny, {count} drafts"
+        with serve(label, TINY / "target", *speculate(TINY / "drafter", count, adaptive)) as server:
+            server.complete(prompts[0], 96)
+            one_client(server, "one client")
+            if adaptive:
+                server.bench("batch --vocab-size 4000")
+                server.report("burst", draft_length=server.metric("quire:spec_decode_draft_length"))
+                one_client(server, "one client after a burst")
+
+
+SUITES: dict[str, Callable[[Path], None]] = {
+    suite.__name__: suite for suite in (large, small, context, rounds, useless_drafter, trained_drafter)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"all by default: {', '.join(SUITES)}")
+    names = parser.parse_args().suites or list(SUITES)
+    if unknown := set(names) - set(SUITES):
+        parser.error(f"unknown suites: {', '.join(sorted(unknown))}")
+    with tempfile.TemporaryDirectory() as shapes:
+        for name in names:
+            SUITES[name](Path(shapes))
+
+
+if __name__ == "__main__":
+    main()

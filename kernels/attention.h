@@ -39,7 +39,9 @@ class Attention {
   virtual ~Attention() = default;
 
   // Divides the work of a prepared batch, from its spans on the device. Called
-  // once for a batch, before any Run on it.
+  // once for a batch, before any Run on it. Until the last Run, nothing may
+  // write the slots, the batch, or any of the cache but the queries' own keys
+  // and values: Run may read them early.
   virtual void Plan(const SlotTable& slots, const Batch& batch) = 0;
   // `queries` and `out` are [tokens, heads * head_dim]. The queries' own keys
   // are already in `cache`. Dead rows of `out` are left unspecified.

@@ -53,6 +53,17 @@ struct QkNormRopeStoreArgs {
   KvCache cache;
 };
 
+struct RotateArgs {
+  Matrix x;  // Heads side by side, rotated in place.
+  int head_dim = 0;
+  Rope rope;
+  // Row i stands at positions[i] * position_stride, as when each row is an
+  // entry that stands for a group of tokens.
+  const int32_t* positions = nullptr;
+  int position_stride = 1;
+  bool inverse = false;
+};
+
 struct AddRmsNormArgs {
   Matrix branch;
   Matrix residual;  // Gains `branch`.
@@ -85,6 +96,7 @@ class LayerOps {
                        const Matrix& out) = 0;
   virtual void AddRmsNorm(const AddRmsNormArgs& args) = 0;
   virtual void QkNormRopeStore(const QkNormRopeStoreArgs& args) = 0;
+  virtual void Rotate(const RotateArgs& args) = 0;
   // out = x * weight^T + bias. `out` may also be float32.
   virtual void Project(const Matrix& x, const Linear& linear,
                        const Matrix& out) = 0;

@@ -45,7 +45,7 @@ void Multiply(const Patch& patch, const Linear& linear, int offset,
   }
 }
 
-void Rotate(const Rope& rope, int64_t position, float* head) {
+void RotateHead(const Rope& rope, int64_t position, bool inverse, float* head) {
   const int pairs = rope.dim / 2;
   const float* cosines = rope.table + position * rope.dim;
   const float* sines = cosines + pairs;
@@ -55,8 +55,9 @@ void Rotate(const Rope& rope, int64_t position, float* head) {
   for (int i = 0; i < pairs; ++i) {
     const float a = first[i * stride];
     const float b = second[i * stride];
-    first[i * stride] = a * cosines[i] - b * sines[i];
-    second[i * stride] = b * cosines[i] + a * sines[i];
+    const float sine = inverse ? -sines[i] : sines[i];
+    first[i * stride] = a * cosines[i] - b * sine;
+    second[i * stride] = b * cosines[i] + a * sine;
   }
 }
 
@@ -67,7 +68,7 @@ void NormalizeAndRotate(const float* head, int head_dim, const Norm& norm,
   } else if (out != head) {
     std::copy_n(head, head_dim, out);
   }
-  if (rope.dim > 0) Rotate(rope, position, out);
+  if (rope.dim > 0) RotateHead(rope, position, /*inverse=*/false, out);
 }
 
 // `key` is scratch memory for one head.
@@ -152,6 +153,16 @@ class CpuLayerOps final : public LayerOps {
                const Matrix& out) override {
     ForEachPatch(x, linear.weight, [&](const Patch& patch) {
       Multiply(patch, linear, 0, patch.Of(out));
+    });
+  }
+
+  void Rotate(const RotateArgs& args) override {
+    pool_.ForEachRow(args.x.rows, args.x.cols, [&](int row) {
+      for (int col = 0; col < args.x.cols; col += args.head_dim) {
+        RotateHead(args.rope,
+                   int64_t{args.positions[row]} * args.position_stride,
+                   args.inverse, args.x.Row<float>(row) + col);
+      }
     });
   }
 

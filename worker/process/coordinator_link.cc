@@ -75,6 +75,12 @@ class GrpcLink final : public CoordinatorLink {
     return Pop();
   }
 
+  void OnEpochEnd(std::function<void()> action) override {
+    const std::scoped_lock lock(mutex_);
+    on_epoch_end_ = std::move(action);
+    if (on_epoch_end_ && !status().ok()) on_epoch_end_();
+  }
+
   void Announce(const std::string& key, const std::string& value) override {
     wire::WorkerMessage message;
     message.mutable_announcement()->set_key(key);
@@ -174,6 +180,7 @@ class GrpcLink final : public CoordinatorLink {
     const std::scoped_lock lock(mutex_);
     if (message.has_form()) {
       newest_epoch_ = message.epoch();
+      if (on_epoch_end_) on_epoch_end_();
       announced_.erase(announced_.begin(),
                        announced_.lower_bound({message.epoch(), ""}));
       std::erase_if(commands_, [](const Command& stale) {
@@ -197,9 +204,10 @@ class GrpcLink final : public CoordinatorLink {
   std::mutex write_mutex_;
   bool writable_ = true;  // Guarded by write_mutex_.
 
-  // Guards the next two, and changes to the atomics.
+  // Guards the next three, and changes to the atomics.
   std::mutex mutex_;
   std::deque<Command> commands_;
+  std::function<void()> on_epoch_end_;
   std::map<std::pair<int64_t, std::string>, std::string> announced_;
   std::atomic<bool> has_commands_ = false;
   std::atomic<int64_t> newest_epoch_ = 0;

@@ -45,6 +45,10 @@ class CoordinatorLink : public Rendezvous {
   virtual Command Take() = 0;
   virtual std::optional<Command> TryTake() = 0;
 
+  // Runs `action` once the current epoch has ended: now, or on the reading
+  // thread. It replaces an earlier action, which then never runs.
+  virtual void OnEpochEnd(std::function<void()> action) = 0;
+
   virtual void SendLoaded(const std::string& device_name,
                           int64_t weight_bytes) = 0;
   virtual void SendFormed(int64_t pool_bytes, int64_t bytes_per_block) = 0;

@@ -27,6 +27,9 @@ class CpuPlatform final : public Platform {
                                   rendezvous);
   }
 
+  // Gloo can miss a peer's death, and then waits for ever.
+  void Interrupt(Communicator& communicator) override { communicator.Abort(); }
+
   int64_t PoolBudget(double /*utilization*/, int64_t /*held*/) override {
     return kPoolBytes / placement_.sharers;
   }

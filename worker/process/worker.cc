@@ -26,6 +26,7 @@ class Worker {
     while (true) {
       const absl::Status status = Advance();
       if (status.ok()) continue;
+      link_->OnEpochEnd(nullptr);
       QUIRE_RETURN_IF_ERROR(platform_->backend().device().status());
       link_->SendFailure(status);
       executor_->Leave();
@@ -73,11 +74,14 @@ class Worker {
   }
 
   absl::Status Form() {
+    link_->OnEpochEnd(nullptr);
     executor_->Leave();
     std::unique_ptr<Communicator> communicator = std::make_unique<SingleRank>();
     if (const int size = options_.tensor_parallel_size; size > 1) {
       QUIRE_ASSIGN_OR_RETURN(communicator, platform_->Connect(size, *link_));
     }
+    link_->OnEpochEnd(
+        [this, joined = communicator.get()] { platform_->Interrupt(*joined); });
     QUIRE_RETURN_IF_ERROR(executor_->Join(std::move(communicator),
                                           [&] { return link_->status(); }));
     phase_ = Phase::kFormed;

@@ -1,0 +1,5 @@
+quire_test(rope_test quire_cpu quire_kernel_testing)
+if(QUIRE_HAS_CUDA)
+  target_link_libraries(rope_test PRIVATE quire_cuda_layers)
+  target_compile_definitions(rope_test PRIVATE QUIRE_TEST_CUDA)
+endif()

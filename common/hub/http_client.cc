@@ -53,16 +53,20 @@ HttpClient::HttpClient(const HttpClientOptions& options)
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
   curl_easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
-  const long stall = std::clamp<long>(options.stall_seconds, 1, 24L * 3600);
-  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, stall);
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, stall);
+  SetStallSeconds(options.stall_seconds);
   if (!options.use_proxy) curl_easy_setopt(curl, CURLOPT_PROXY, "");
   const std::string authorities =
       GetEnv({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"});
   if (!authorities.empty()) {
     curl_easy_setopt(curl, CURLOPT_CAINFO, authorities.c_str());
   }
+}
+
+void HttpClient::SetStallSeconds(int64_t seconds) {
+  const long stall = std::clamp<long>(seconds, 1, 24L * 3600);
+  curl_easy_setopt(handle(), CURLOPT_CONNECTTIMEOUT, stall);
+  curl_easy_setopt(handle(), CURLOPT_LOW_SPEED_LIMIT, 1L);
+  curl_easy_setopt(handle(), CURLOPT_LOW_SPEED_TIME, stall);
 }
 
 absl::StatusOr<int> HttpClient::Head(const std::string& url) {

@@ -31,6 +31,8 @@ class HttpClient {
 
   explicit HttpClient(const HttpClientOptions& options);
 
+  void SetStallSeconds(int64_t seconds);
+
   // These return the reply's status. Only Head leaves redirects unfollowed.
   absl::StatusOr<int> Head(const std::string& url);
   absl::StatusOr<int> Get(const std::string& url, int64_t first_byte,

@@ -106,15 +106,16 @@ absl::Status Snapshot::Resolve() {
   if (!StaysInFolder(revision_)) {
     return InvalidArgument(ToJsonString(revision_), " is not a revision");
   }
-  const absl::Status status =
-      options_.offline ? absl::UnavailableError("HF_HUB_OFFLINE is set")
-                       : AskHub();
+  absl::Status status = options_.offline
+                            ? absl::UnavailableError("HF_HUB_OFFLINE is set")
+                            : AskHub();
   if (status.ok()) return status;
   commit_ = CachedCommit();
   if (commit_.empty() || !Has("config.json")) {
     if (!absl::IsUnavailable(status)) return status;
-    return Annotate(status, Concat("revision ", revision_, " is not in ",
-                                   options_.cache_dir));
+    return Annotate(status,
+                    Concat("not a folder, not cached in ", options_.cache_dir,
+                           ", and the Hub is out of reach"));
   }
   LOG_IF(WARNING, !options_.offline)
       << "Using the cached copy of " << repo_ << ": " << status.message();
@@ -125,8 +126,12 @@ absl::Status Snapshot::AskHub() {
   const std::string url = Concat(options_.endpoint, "/api/models/", repo_,
                                  "/revision/", EscapeUrl(revision_));
   std::string body;
-  QUIRE_ASSIGN_OR_RETURN(const int status, http_.Get(url, body));
-  if (status != 200) return HubError(status);
+  if (!CachedCommit().empty())
+    http_.SetStallSeconds(options_.update_check_seconds);
+  const absl::StatusOr<int> status = http_.Get(url, body);
+  http_.SetStallSeconds(options_.http.stall_seconds);
+  QUIRE_RETURN_IF_ERROR(status.status());
+  if (*status != 200) return HubError(*status);
   const auto info = JsonField::ParseObject(body);
   QUIRE_RETURN_IF_ERROR(Annotate(info.status(), url));
   commit_ = (*info)["sha"].String();

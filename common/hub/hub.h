@@ -21,6 +21,8 @@ struct HubOptions {
   std::string endpoint = "https://huggingface.co";
   std::string cache_dir;
   HttpClientOptions http;
+  // How long a silent Hub may delay a model that is cached.
+  int64_t update_check_seconds = 10;
   bool offline = false;
   bool show_progress = true;
   std::chrono::milliseconds retry_pause{500};

@@ -32,6 +32,10 @@ HubOptions HubOptions::FromEnvironment() {
       absl::SimpleAtoi(GetEnv({"HF_HUB_DOWNLOAD_TIMEOUT"}), &seconds)) {
     options.http.stall_seconds = seconds;
   }
+  if (int64_t seconds = 0;
+      absl::SimpleAtoi(GetEnv({"HF_HUB_ETAG_TIMEOUT"}), &seconds)) {
+    options.update_check_seconds = seconds;
+  }
   std::string& token = options.http.token;
   token = GetEnv({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
   if (token.empty()) {

@@ -94,7 +94,8 @@ class Flags {
       const std::optional<int64_t> count = ParseCount(word);
       if (!count || *count < min || *count > max)
         return Concat("an integer from ", min, " to ", max);
-      value = *count;
+      const int64_t checked = *count;
+      value = checked;
       return "";
     };
   }
@@ -368,7 +369,7 @@ void DefineBench(Flags flags, BenchFlags& bench) {
   flags.Number("--timeout", bench.timeout, 0.001, kMaxSeconds,
                "Seconds before a request counts as failed (3600)");
   flags.Count("--threads", bench.threads, 1, 256,
-              "Of this client (one for each 128 clients, up to a quarter of "
+              "Of this client (one for each 64 clients, up to a quarter of "
               "the cores)");
   flags.Switch("!--no-warm-up", bench.warm_up,
                "Skip the short round before each workload");

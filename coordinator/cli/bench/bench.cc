@@ -69,7 +69,7 @@ int ThreadsFor(const Workload& work, const BenchFlags& flags) {
   return std::min(work.clients,
                   flags.threads > 0
                       ? flags.threads
-                      : std::clamp(work.clients / 128, 1, spare_cores));
+                      : std::clamp(work.clients / 64, 1, spare_cores));
 }
 
 Measurements Measure(LoadTarget& target, Workload work, int threads,

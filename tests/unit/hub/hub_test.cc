@@ -45,6 +45,7 @@ class HubTest : public testing::Test {
       .endpoint = mock_.hub.url(),
       .cache_dir = cache_.path(),
       .http = {.token = "secret", .stall_seconds = 600, .use_proxy = false},
+      .update_check_seconds = 600,
       .show_progress = false,
       .retry_pause = {}};
 };
@@ -152,6 +153,19 @@ TEST_F(HubTest, TheCacheServesOfflineAndWhenTheHubIsDown) {
   EXPECT_EQ(mock_.hub_log, "");
   fs::remove(root_ + "/blobs/" + Sha256Hex(weights_));
   EXPECT_TRUE(FailsWith(Fetch().status(), "model.safetensors is not cached"));
+}
+
+TEST_F(HubTest, TheCacheServesWhenTheHubIsSilent) {
+  ASSERT_TRUE(Fetch().ok());
+  std::promise<void> fetched;
+  const LoopbackServer silent([&](const std::string& /*request*/) {
+    fetched.get_future().wait();
+    return "";
+  });
+  options_.endpoint = silent.url();
+  options_.update_check_seconds = 1;
+  EXPECT_EQ(FetchWeights().value_or(""), weights_);
+  fetched.set_value();
 }
 
 TEST_F(HubTest, ExplainsRefusals) {

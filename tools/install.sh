@@ -34,8 +34,33 @@ install_packages() {
   apt_get install --yes --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# NVIDIA's repository has an NCCL for each CUDA release, and only one for this toolkit's is sure to suit the driver.
+install_nccl() {
+  local nvcc=$1 toolkit major version
+  toolkit=$(dirname "$(dirname "$(realpath "$nvcc")")")
+  [[ -e /usr/include/nccl.h || -e $toolkit/include/nccl.h ]] && return
+  command -v apt-get >/dev/null || return 0
+  major=$("$nvcc" --version | sed -n 's/.*release \([0-9]*\).*/\1/p')
+  apt_get update
+  version=$(apt-cache madison libnccl-dev | awk -v want="+cuda$major." 'index($3, want) && !found++ { print $3 }')
+  if [[ -z $version ]]; then
+    say "The CUDA backend needs NCCL, which apt does not offer here. Add NVIDIA's CUDA repository, or build for the"
+    say "CPU alone with QUIRE_CMAKE_FLAGS=-DQUIRE_CUDA=OFF."
+    return
+  fi
+  install_packages "libnccl2=$version" "libnccl-dev=$version"
+}
+
 install_build_tools() {
   install_packages "${BUILD_PACKAGES[@]}"
+  local nvcc
+  if [[ ${QUIRE_CMAKE_FLAGS:-} == *QUIRE_CUDA=OFF* ]] || grep -qs '^QUIRE_CUDA:.*=OFF' "$QUIRE_BUILD_DIR/CMakeCache.txt"; then
+    return
+  elif nvcc=$(PATH=${CUDA_HOME:-/usr/local/cuda}/bin:$PATH command -v nvcc); then
+    install_nccl "$nvcc"
+  elif [[ -e /dev/nvidiactl ]]; then
+    say "This machine has a GPU but no CUDA Toolkit, so Quire will run on the CPU."
+  fi
 }
 
 # Exports QUIRE_LLVM_VERSION. Older releases cannot parse CUDA 13, so they are only a last resort.

@@ -54,7 +54,7 @@ struct ServeFlags {
   HttpOptions http = {.listen = {.port = kDefaultHttpPort}};
   std::optional<int> grpc_port;
   bool grpc = false;
-  double shutdown_timeout = 25;
+  double shutdown_timeout = 30;
 };
 
 // How to reach a server's gRPC port.

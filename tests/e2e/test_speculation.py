@@ -126,7 +126,7 @@ def test_a_sliding_drafter_drafts_from_its_window(expected, tmp_path):
 
 
 def varied_requests(samples):
-    settings = [
+    settings: list[tuple[dict, dict]] = [
         ({"temperature": 0.7, "top_k": 20, "top_p": 0.9, "n": 3}, {}),
         ({"temperature": 0.5, "min_p": 0.1, "repetition_penalty": 1.1}, {}),
         ({"temperature": 0, "frequency_penalty": 0.05, "presence_penalty": 0.2, "logit_bias": {198: 1.5}}, {}),
@@ -138,7 +138,7 @@ def varied_requests(samples):
         pb.GenerateRequest(
             token_ids={"ids": sample["prompt_ids"]},
             sampling=sampling | {"seed": 7},
-            stopping={"max_tokens": 60} | stopping ,
+            stopping={"max_tokens": 60} | stopping,
             output={"logprobs": 2, "prompt_logprobs": 1},
         )
         for sample, (sampling, stopping) in zip(samples, settings, strict=False)

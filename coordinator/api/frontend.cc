@@ -3,6 +3,7 @@
 #include <openssl/crypto.h>
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 #include <variant>
 
@@ -34,14 +35,30 @@ absl::Status CompleteEosTokens(const ModelConfig& model,
 }
 
 // What to look for in the reply to `prompt`.
-ReplyFormat FormatFor(const ApiRequest& request, const Prompt& prompt,
-                      ReplyFormat format) {
+absl::StatusOr<ReplyFormat> FormatFor(const ApiRequest& request,
+                                      const Prompt& prompt,
+                                      ReplyFormat format) {
   const auto* chat = std::get_if<ChatPrompt>(&prompt);
-  if (chat == nullptr) return {};
+  if (chat == nullptr) return ReplyFormat{};
   if (!chat->tools || !request.parse_tool_calls) {
     format.tool_calls = ToolCallFormat::kNone;
+  } else if (format.tool_calls == ToolCallFormat::kNone) {
+    return InvalidArgument(
+        "tools: this model's chat template shows no known form of tool call; "
+        "start the server with --tool-call-parser, or send no tools");
   }
   return format;
+}
+
+// Skipping special tokens would then hide the markers from the parser.
+bool HasSpecialMarkers(ReplyFormat format, const Tokenizer& tokenizer) {
+  const auto special = [&](std::string_view marker) {
+    const std::optional<int32_t> id = tokenizer.FindToken(marker);
+    return id && tokenizer.IsSpecial(*id);
+  };
+  return (format.reasoning && special("</think>")) ||
+         (format.tool_calls == ToolCallFormat::kHermes &&
+          special("<tool_call>"));
 }
 
 }  // namespace
@@ -142,42 +159,57 @@ absl::StatusOr<std::string> Frontend::ResolveModel(
                                     absl::StrJoin(names, ", ")));
 }
 
+absl::StatusOr<GenerationReader::Submission> Frontend::Prepare(
+    const ApiRequest& request, const GenerationRequest& common,
+    Prompt prompt) const {
+  QUIRE_ASSIGN_OR_RETURN(const ReplyFormat format,
+                         FormatFor(request, prompt, reply_format_));
+  EncodeOptions encoding{request.names.prompt, request.add_special_tokens};
+  if (!request.truncate_prompt_tokens) {
+    encoding.max_tokens = scheduler_.max_model_len;
+  }
+  QUIRE_ASSIGN_OR_RETURN(EncodedPrompt encoded,
+                         encoder_->Encode(std::move(prompt), encoding));
+  GenerationReader::Submission submission{.request = common};
+  const size_t whole_length = encoded.tokens.size();
+  QUIRE_RETURN_IF_ERROR(ResolvePrompt(
+      request, defaults_, {model_.vocab_size, scheduler_.max_model_len},
+      std::move(encoded.tokens), submission.request));
+
+  const std::vector<int32_t>& tokens = submission.request.prompt;
+  if (request.echo) {
+    submission.echo =
+        !encoded.text.empty() && tokens.size() == whole_length
+            ? encoded.text
+            : tokenizer_->Decode(tokens, /*skip_special_tokens=*/false);
+  }
+  if (format.reasoning || format.tool_calls != ToolCallFormat::kNone) {
+    for (int32_t i = 0; i < common.n; ++i) {
+      submission.parsers.emplace_back(format, encoded.text);
+    }
+    if (HasSpecialMarkers(format, *tokenizer_)) {
+      submission.request.skip_special_tokens = false;
+    }
+  }
+  return submission;
+}
+
 absl::StatusOr<std::unique_ptr<GenerationReader>> Frontend::Generate(
     ApiRequest request, std::function<void()> wake) const {
   QUIRE_ASSIGN_OR_RETURN(std::string model, ResolveModel(request.model));
   if (request.id.empty()) request.id = RandomId("");
-  const ModelLimits limits{model_.vocab_size, scheduler_.max_model_len};
-  QUIRE_ASSIGN_OR_RETURN(const GenerationRequest common,
-                         ResolveOptions(request, defaults_, limits));
-
-  EncodeOptions encoding{request.names.prompt, request.add_special_tokens};
-  if (!request.truncate_prompt_tokens) {
-    encoding.max_tokens = limits.max_model_len;
-  }
+  QUIRE_ASSIGN_OR_RETURN(
+      const GenerationRequest common,
+      ResolveOptions(request, defaults_,
+                     {model_.vocab_size, scheduler_.max_model_len}));
   std::vector<GenerationReader::Submission> submissions;
+  int64_t prompt_tokens = 0;
   for (Prompt& prompt : request.prompts) {
-    const ReplyFormat format = FormatFor(request, prompt, reply_format_);
-    QUIRE_ASSIGN_OR_RETURN(EncodedPrompt encoded,
-                           encoder_->Encode(std::move(prompt), encoding));
-    GenerationReader::Submission& submission = submissions.emplace_back();
-    submission.request = common;
-    const size_t whole_length = encoded.tokens.size();
-    QUIRE_RETURN_IF_ERROR(ResolvePrompt(request, defaults_, limits,
-                                        std::move(encoded.tokens),
-                                        submission.request));
-    const std::vector<int32_t>& tokens = submission.request.prompt;
-    if (request.echo) {
-      submission.echo =
-          !encoded.text.empty() && tokens.size() == whole_length
-              ? encoded.text
-              : tokenizer_->Decode(tokens, /*skip_special_tokens=*/false);
-    }
-    if (format.reasoning || format.tool_calls != ToolCallFormat::kNone) {
-      for (int32_t i = 0; i < common.n; ++i) {
-        submission.parsers.emplace_back(format, encoded.text);
-      }
-    }
+    QUIRE_ASSIGN_OR_RETURN(submissions.emplace_back(),
+                           Prepare(request, common, std::move(prompt)));
+    prompt_tokens += std::ssize(submissions.back().request.prompt);
   }
+  QUIRE_RETURN_IF_ERROR(CheckPromptDetails(request, prompt_tokens));
 
   auto generation = std::make_unique<GenerationReader>(
       engine(),

@@ -98,6 +98,11 @@ class Frontend {
  private:
   Frontend(FrontendOptions options, ModelConfig model);
 
+  // Completes `common` for one of the request's prompts.
+  absl::StatusOr<GenerationReader::Submission> Prepare(
+      const ApiRequest& request, const GenerationRequest& common,
+      Prompt prompt) const;
+
   FrontendOptions options_;
   ModelConfig model_;
   std::unique_ptr<Tokenizer> tokenizer_;

@@ -48,9 +48,24 @@ void TaskPool::Work() {
   }
 }
 
-void RequestPool::Run(size_t request_bytes, std::function<void()> task) {
+absl::Status RequestPool::Run(size_t request_bytes,
+                              std::function<void()> task) {
   constexpr size_t kSmallBytes = size_t{64} << 10;
-  (request_bytes <= kSmallBytes ? small_ : large_).Run(std::move(task));
+  constexpr size_t kMaxBacklogBytes = size_t{1} << 30;
+  if (request_bytes <= kSmallBytes) {
+    small_.Run(std::move(task));
+    return absl::OkStatus();
+  }
+  if (large_backlog_bytes_ >= kMaxBacklogBytes) {
+    return absl::ResourceExhaustedError(
+        "too many large requests are waiting to be tokenized");
+  }
+  large_backlog_bytes_ += request_bytes;
+  large_.Run([this, request_bytes, task = std::move(task)] {
+    task();
+    large_backlog_bytes_ -= request_bytes;
+  });
+  return absl::OkStatus();
 }
 
 }  // namespace quire

@@ -3,6 +3,7 @@
 #ifndef QUIRE_COORDINATOR_API_TASK_POOL_H_
 #define QUIRE_COORDINATOR_API_TASK_POOL_H_
 
+#include <atomic>
 #include <condition_variable>
 #include <cstddef>
 #include <deque>
@@ -10,6 +11,8 @@
 #include <mutex>
 #include <thread>
 #include <vector>
+
+#include "absl/status/status.h"
 
 namespace quire {
 
@@ -39,9 +42,11 @@ class TaskPool {
 // so that a short prompt never waits behind a book.
 class RequestPool {
  public:
-  void Run(size_t request_bytes, std::function<void()> task);
+  // RESOURCE_EXHAUSTED, and `task` never runs, if too many bytes are waiting.
+  absl::Status Run(size_t request_bytes, std::function<void()> task);
 
  private:
+  std::atomic<size_t> large_backlog_bytes_ = 0;
   TaskPool small_{ThreadsForCores(4, 2, 8)};
   TaskPool large_{ThreadsForCores(4, 1, 8)};
 };

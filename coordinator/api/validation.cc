@@ -258,4 +258,15 @@ absl::Status ResolvePrompt(const ApiRequest& request,
   return absl::OkStatus();
 }
 
+absl::Status CheckPromptDetails(const ApiRequest& request,
+                                int64_t prompt_tokens) {
+  if (!request.prompt_in_each_choice && !request.prompt_logprobs)
+    return absl::OkStatus();
+  const int64_t copies = request.prompt_in_each_choice ? request.n : 1;
+  return CheckSize(
+      request.prompt_logprobs ? request.names.prompt_logprobs : "n",
+      prompt_tokens * copies * (1 + request.prompt_logprobs.value_or(0)),
+      kMaxPromptDetails, "prompt tokens and alternatives to report");
+}
+
 }  // namespace quire

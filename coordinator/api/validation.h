@@ -18,7 +18,9 @@
 
 namespace quire {
 
-inline constexpr int kMaxChoices = 1024;  // Prompts times n.
+// Token ids and logprobs with which one reply may describe its prompts. They
+// cost the caller nothing to multiply, and the server much to write.
+inline constexpr int64_t kMaxPromptDetails = int64_t{1} << 22;
 inline constexpr size_t kMaxStopStrings = 64;
 inline constexpr size_t kMaxStopStringBytes = 1024;
 inline constexpr size_t kMaxRequestIdBytes = 256;
@@ -50,6 +52,10 @@ absl::Status ResolvePrompt(const ApiRequest& request,
                            const GenerationDefaults& defaults,
                            ModelLimits limits, std::vector<int32_t> prompt,
                            GenerationRequest& resolved);
+
+// `prompt_tokens` is the sum over the request's prompts.
+absl::Status CheckPromptDetails(const ApiRequest& request,
+                                int64_t prompt_tokens);
 
 }  // namespace quire
 

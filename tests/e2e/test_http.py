@@ -68,6 +68,8 @@ def test_null_and_unknown_fields_are_ignored(tiny_server):
         ("/v1/chat/completions", {"messages": MESSAGES, "tool_choice": "required"}, "tool_choice"),
         ("/v1/chat/completions", {"messages": MESSAGES, "logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": 1}]}, "messages[0].content"),
+        ("/v1/chat/completions", {"messages": MESSAGES, "tools": [{"function": {"name": "f"}}]}, "tools"),
+        ("/v1/completions", {"prompt": [1] * 2000, "n": 1000, "echo": True, "logprobs": 20}, "logprobs"),
         ("/tokenize", {}, "prompt"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
     ],

@@ -32,6 +32,7 @@ def server(tmp_path_factory):
     (model / "tokenizer.json").chmod(0o644)
     tokenizer = json.loads((model / "tokenizer.json").read_text())
     tokenizer["added_tokens"][-1] |= {"content": REPLY, "special": False}
+    tokenizer["added_tokens"][-2]["content"] = "</think>"  # Special, as in some models.
     (model / "tokenizer.json").write_text(json.dumps(tokenizer))
     (model / "generation_config.json").unlink()
     (model / "generation_config.json").write_text('{"temperature": 5.0, "top_k": 7, "max_new_tokens": 9}')
@@ -74,6 +75,12 @@ def test_options_that_limit_parsing(chat):
     (choice,) = chat.create(**forced(tools=TOOLS, parallel_tool_calls=False, include_reasoning=False)).choices
     assert calls_of(choice.message) == CALLS[:1]
     assert "reasoning" not in choice.message.model_dump()
+
+
+def test_a_marker_that_is_a_special_token_still_counts(server):
+    opened = {"messages": MESSAGES, "chat_template_kwargs": {"tone": "<think>"}, "logit_bias": {4097: 100}}
+    message = server.post("/v1/chat/completions", opened | {"max_tokens": 2})[1]["choices"][0]["message"]
+    assert message["content"] == "</think>"  # The first one ended the reasoning.
 
 
 def test_a_completion_is_never_parsed(server):

@@ -31,14 +31,14 @@ grpc::ServerUnaryReactor* AnswerUnary(ServiceContext& service,
                                       size_t request_bytes,
                                       std::function<absl::Status()> answer) {
   grpc::ServerUnaryReactor* reactor = call->DefaultReactor();
-  if (const absl::Status admitted = Admit(service.frontend, *call);
-      !admitted.ok()) {
-    reactor->Finish(ToGrpcStatus(admitted));
-    return reactor;
+  absl::Status status = Admit(service.frontend, *call);
+  if (status.ok()) {
+    status = service.requests.Run(request_bytes,
+                                  [reactor, answer = std::move(answer)] {
+                                    reactor->Finish(ToGrpcStatus(answer()));
+                                  });
   }
-  service.requests.Run(request_bytes, [reactor, answer = std::move(answer)] {
-    reactor->Finish(ToGrpcStatus(answer()));
-  });
+  if (!status.ok()) reactor->Finish(ToGrpcStatus(status));
   return reactor;
 }
 
@@ -47,14 +47,14 @@ void GenerationCall::Start(ServiceContext& service,
                            size_t request_bytes, Translate translate) {
   service_ = &service;
   self_ = shared_from_this();
-  if (const absl::Status admitted = Admit(service.frontend, call);
-      !admitted.ok()) {
-    return End(ToGrpcStatus(admitted));
+  absl::Status status = Admit(service.frontend, call);
+  if (status.ok()) {
+    status = service.requests.Run(
+        request_bytes, [self = self_, translate = std::move(translate)] {
+          self->Submit(translate);
+        });
   }
-  service.requests.Run(request_bytes,
-                       [self = self_, translate = std::move(translate)] {
-                         self->Submit(translate);
-                       });
+  if (!status.ok()) End(ToGrpcStatus(status));
 }
 
 void GenerationCall::Submit(const Translate& translate) {

@@ -58,6 +58,7 @@ void ReadSampling(const wire::SamplingParams& proto, ApiRequest& request) {
   if (proto.has_logprobs()) request.logprobs = proto.logprobs();
   if (proto.has_prompt_logprobs()) {
     request.prompt_logprobs = proto.prompt_logprobs();
+    request.prompt_in_each_choice = true;
   }
   if (proto.has_truncate_prompt_tokens()) {
     request.truncate_prompt_tokens = proto.truncate_prompt_tokens();

@@ -129,12 +129,15 @@ class Server final : public HttpServer, public RequestHandler {
       return reply;
     }
     const size_t size = call.request.body.size();
-    pool_->Run(size, [route, slot, call = std::move(call)] {
-      if (slot.expired()) return;
-      RouteResult result = route->run(call);
-      if (const auto waiting = slot.lock()) waiting->Fill(std::move(result));
-      call.wake();
-    });
+    const absl::Status queued =
+        pool_->Run(size, [route, slot, call = std::move(call)] {
+          if (slot.expired()) return;
+          RouteResult result = route->run(call);
+          if (const auto waiting = slot.lock())
+            waiting->Fill(std::move(result));
+          call.wake();
+        });
+    if (!queued.ok()) slot.lock()->Fill(queued);
     return reply;
   }
 

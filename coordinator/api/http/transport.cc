@@ -215,11 +215,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
                                   kMaxHttpHeaderBytes, " bytes"));
       }
       if (error == http::error::body_limit) return RefuseLargeBody();
-      if (incomplete) return;
-      if (error) return Refuse(400, "not valid HTTP: " + error.message());
+      if (error && !incomplete) {
+        return Refuse(400, "not valid HTTP: " + error.message());
+      }
+      if (!parser_->is_header_done()) return;
       if (phase_ == Phase::kHeaders) OnHeaders();
       if (phase_ > Phase::kBody) return;
       Enter(Phase::kBody, settings_.options.header_timeout_seconds);
+      if (incomplete) return;
       if (parser_->is_done()) Dispatch();
     }
   }

@@ -18,6 +18,8 @@
 
 namespace quire {
 
+inline constexpr int kMaxChoices = 1024;  // Prompts times n.
+
 using SharedJson = std::shared_ptr<const nlohmann::ordered_json>;
 
 // In OpenAI's forms, which chat templates expect.
@@ -80,6 +82,8 @@ struct ApiRequest {
   std::optional<int64_t> logprobs;
   std::optional<int64_t> prompt_logprobs;
   bool echo = false;  // The reply starts with the prompt's text.
+  // Whether the reply repeats the prompt, or its logprobs, for each choice.
+  bool prompt_in_each_choice = false;
   bool stream = false;
   bool parse_tool_calls = true;  // If the chat has tools.
   bool parallel_tool_calls = true;

@@ -177,6 +177,10 @@ void ReadPrompts(RequestFields& fields, std::vector<Prompt>& prompts) {
     prompts.push_back(ReadPrompt(fields, *value));
     return;
   }
+  if (value->size() > kMaxChoices) {
+    return fields.Fail("prompt",
+                       Concat("has more than ", kMaxChoices, " prompts"));
+  }
   for (Json& element : *value) {
     prompts.push_back(ReadPrompt(fields, element));
     if (!fields.status().ok()) return;
@@ -264,6 +268,8 @@ absl::StatusOr<OpenAiRequest> ParseCompletionRequest(std::string_view body) {
   QUIRE_RETURN_IF_ERROR(fields.status());
 
   request.default_max_tokens = kDefaultCompletionTokens;
+  request.prompt_in_each_choice =
+      request.echo || request.prompt_logprobs || parsed.reply.return_token_ids;
   parsed.reply.echo = request.echo;
   parsed.reply.logprobs = request.logprobs.has_value();
   if (request.echo && request.logprobs && !request.prompt_logprobs) {

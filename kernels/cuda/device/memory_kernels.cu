@@ -23,7 +23,7 @@ __device__ void CopyWords(const CopyRange& range, int64_t first, int64_t end) {
     Word words[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (at + i * stride < end) words[i] = __ldcg(source + at + i * stride);
+      if (at + i * stride < end) words[i] = source[at + i * stride];
     }
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
@@ -39,8 +39,8 @@ __global__ void __launch_bounds__(kThreads) Copy(const CopyRange* ranges) {
   AllowNextKernel();
   // One trip over PCIe for the block, hidden behind the previous kernel.
   if (threadIdx.x < kFields) {
-    fields[threadIdx.x] = __ldcg(
-        reinterpret_cast<const uint64_t*>(ranges + blockIdx.x) + threadIdx.x);
+    fields[threadIdx.x] =
+        reinterpret_cast<const uint64_t*>(ranges + blockIdx.x)[threadIdx.x];
   }
   __syncthreads();
   CopyRange range;

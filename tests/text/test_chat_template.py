@@ -53,7 +53,7 @@ TWO_CALLS = [
     say("tool", "snow", tool_call_id="call00002"),
     say("assistant", "Wet."),
 ]
-CASES = [
+CASES: list[dict] = [
     {"messages": QUESTION, "add_generation_prompt": True},
     {"messages": QUESTION, "add_generation_prompt": True, "kwargs": {"enable_thinking": False}},
     {"messages": DIALOGUE, "add_generation_prompt": True},

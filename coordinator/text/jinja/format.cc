@@ -278,7 +278,9 @@ Value FormatBraces(Run& run, std::string_view format, const List& arguments,
     format.remove_prefix(close + 1);
     size_t index = field.empty() ? next++ : arguments.size();
     const char* end = field.data() + field.size();
-    const bool numbered = std::from_chars(field.data(), end, index).ptr == end;
+    const bool numbered =
+        std::from_chars(field.data(), field.data() + field.size(), index).ptr ==
+        end;
     const Value* value = numbered && index < arguments.size()
                              ? &arguments[index]
                              : named.Find(field);

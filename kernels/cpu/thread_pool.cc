@@ -96,7 +96,7 @@ void ThreadPool::Serve(int thread) {
     seen = loop_number_;
     if (!TryJoin()) continue;
     Drain(thread);
-    if ((gate_ -= kOneThread) == 0) caller_.Wake();
+    if (gate_.fetch_sub(kOneThread) == kOneThread) caller_.Wake();
   }
 }
 

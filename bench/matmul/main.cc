@@ -20,19 +20,22 @@ constexpr ModelShape kModels[] = {
     {"SmolLM2-135M", 30, 576, 1536, 9, 3, 64, 49152},
 };
 
-void Compare(CudaDevice& device, const StepChain& chain,
+void Compare(CudaDevice& device, StepChain& chain, bool attend,
              const std::vector<int>& row_counts) {
   const auto ours = OrDie(CreateLayerOps(device));
   const auto blas = OrDie(CreateLayerOps(
       device, [](const auto&, const auto&) { return std::nullopt; }));
   std::printf("%s, in ms\n%6s | %30s | %s\n", chain.model().name, "",
-              "products alone", "with norm, RoPE and activation");
+              "products alone",
+              attend ? "with norm, RoPE, attention and activation"
+                     : "with norm, RoPE and activation");
   std::printf("%6s | %7s %7s %6s %7s | %7s %7s %6s %7s\n", "rows", "Quire",
               "cuBLAS", "TB/s", "TFLOP/s", "Quire", "cuBLAS", "TB/s",
               "TFLOP/s");
   for (const int rows : row_counts) {
     const int runs = rows <= StepChain::kMaxHeadTokens ? 5 : 1;
     const double bytes = 2.0 * chain.Parameters(rows);
+    if (attend) chain.Attend(device, rows);
     std::printf("%6d", rows);
     for (const auto queue :
          {&StepChain::QueueProducts, &StepChain::QueueStep}) {
@@ -50,7 +53,8 @@ void Compare(CudaDevice& device, const StepChain& chain,
 
 int Usage() {
   std::fprintf(stderr,
-               "Usage: matmul_bench MODEL [ROWS...] [--tune ROWS...]\nModels:");
+               "Usage: matmul_bench MODEL [--attend] [ROWS...] [--tune "
+               "ROWS...]\nModels:");
   for (const ModelShape& model : kModels)
     std::fprintf(stderr, " %s", model.name);
   std::fprintf(stderr, "\nROWS are from 1 to %d.\n", StepChain::kMaxTokens);
@@ -63,12 +67,15 @@ int Main(const std::vector<std::string_view>& args) {
     if (!args.empty() && args[0] == known.name) model = &known;
   }
   if (model == nullptr) return Usage();
+  bool attend = false;
   std::vector<int> compared;
   std::vector<int> tuned;
   std::vector<int>* list = &compared;
   for (size_t i = 1; i < args.size(); ++i) {
     int rows = 0;
-    if (args[i] == "--tune") {
+    if (args[i] == "--attend") {
+      attend = true;
+    } else if (args[i] == "--tune") {
       list = &tuned;
     } else if (absl::SimpleAtoi(ToAbsl(args[i]), &rows) && rows >= 1 &&
                rows <= StepChain::kMaxTokens) {
@@ -77,16 +84,20 @@ int Main(const std::vector<std::string_view>& args) {
       return Usage();
     }
   }
-  if (args.size() == 1) compared = {1, 8, 16, 32, 64, 128, 256, 2048, 8192};
+  if (compared.empty() && tuned.empty())
+    compared = {1, 8, 16, 32, 64, 128, 256, 2048, 8192};
 
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   const auto device = OrDie(CudaDevice::Create(0));
   std::printf("%s\n", device->name().c_str());
-  const StepChain chain(*device, *model);
-  if (!compared.empty()) Compare(*device, chain, compared);
+  StepChain chain(*device, *model);
+  if (!compared.empty()) Compare(*device, chain, attend, compared);
   if (!tuned.empty()) {
     Tuner tuner(*device, chain);
-    for (const int rows : tuned) tuner.Tune(rows);
+    for (const int rows : tuned) {
+      if (attend) chain.Attend(*device, rows);
+      tuner.Tune(rows);
+    }
   }
   return 0;
 }

@@ -5,12 +5,14 @@
 #include <memory>
 #include <numeric>
 
+#include "kernels/cuda/attention/cuda_attention.h"
 #include "kernels/single_rank.h"
 
 namespace quire::cuda {
 namespace {
 
 constexpr int kBlockSize = 16;
+constexpr int kPoolTokens = 2 * StepChain::kMaxHeadTokens * StepChain::kContext;
 
 int Count(const ModelShape& model, int projection) {
   return projection == kHead ? 1 : model.layers;
@@ -39,15 +41,59 @@ StepChain::StepChain(CudaDevice& device, const ModelShape& model)
   residual_ = random(kMaxTokens, model.hidden);
   normed_ = random(kMaxTokens, model.hidden);
   queries_ = random(kMaxTokens, model.query_heads * model.head_dim);
+  attended_ = random(kMaxHeadTokens, queries_.cols);
   gated_ = random(kMaxTokens, model.mlp);
   norm_weights_ =
       random(kNumProjections * model.layers, model.hidden, 2, DType::kFloat32);
   rope_table_ = random(kMaxTokens, model.head_dim, 1, DType::kFloat32);
-  keys_ = random(kMaxTokens, model.kv_heads * model.head_dim);
-  values_ = random(kMaxTokens, model.kv_heads * model.head_dim);
+  keys_ = random(kPoolTokens, model.kv_heads * model.head_dim);
+  values_ = random(kPoolTokens, model.kv_heads * model.head_dim);
   std::vector<int32_t> counting(kMaxTokens);
   std::iota(counting.begin(), counting.end(), 0);
   counting_ = {device, counting};
+}
+
+void StepChain::Attend(CudaDevice& device, int tokens) {
+  if (tokens > kMaxHeadTokens) return;
+  constexpr int kBlocks = kContext / kBlockSize;
+  std::vector<TestSequence> sequences(tokens,
+                                      {.tokens = std::vector<int32_t>(kContext),
+                                       .blocks = std::vector<int32_t>(kBlocks),
+                                       .computed = kContext - 1});
+  std::vector<StepRow> rows(tokens);
+  for (int i = 0; i < tokens; ++i) {
+    std::iota(sequences[i].blocks.begin(), sequences[i].blocks.end(),
+              i * kBlocks);
+    rows[i] = {.slot = i, .num_tokens = 1, .num_samples = 1};
+  }
+  decoding_ = std::make_unique<Decoding>(
+      Decoding{{device, sequences, 2 * kContext, kBlockSize},
+               {device, rows},
+               OrDie(CreateAttention(device, {.num_heads = model_.query_heads,
+                                              .num_kv_heads = model_.kv_heads,
+                                              .head_dim = model_.head_dim,
+                                              .block_size = kBlockSize,
+                                              .scale = 0.1F,
+                                              .max_sequences = tokens,
+                                              .max_tokens = tokens}))});
+  decoding_->batch.PrepareOnHost(decoding_->slots);
+}
+
+bool StepChain::Attends(int tokens) const {
+  return decoding_ && decoding_->batch.batch.shape.num_tokens == tokens;
+}
+
+// Layers take turns in a pool that is much larger than L2.
+KvCache StepChain::Cache(int layer, int tokens) const {
+  const int size = tokens <= kMaxHeadTokens ? tokens * kContext : kMaxTokens;
+  const int first = layer % (kPoolTokens / size) * size;
+  return {keys_.Row<uint16_t>(first),
+          values_.Row<uint16_t>(first),
+          DType::kBFloat16,
+          size / kBlockSize,
+          model_.kv_heads,
+          kBlockSize,
+          model_.head_dim};
 }
 
 MatmulShape StepChain::Shape(Projection projection, int tokens) const {
@@ -83,7 +129,8 @@ Linear StepChain::Weight(Projection projection, int layer) const {
 }
 
 Matrix StepChain::Input(Projection projection, int tokens) const {
-  if (projection == kOutput) return queries_.Top(tokens);
+  if (projection == kOutput)
+    return (Attends(tokens) ? attended_ : queries_).Top(tokens);
   return (projection == kDown ? gated_ : normed_).Top(tokens);
 }
 
@@ -107,9 +154,12 @@ void StepChain::QueueOp(LayerOps& ops, Projection projection, int layer,
                     .positions = counting_.data(),
                     .cache_indices = counting_.data(),
                     .queries = queries_.Top(tokens),
-                    .cache = {keys_.data, values_.data, DType::kBFloat16,
-                              kMaxTokens / kBlockSize, model_.kv_heads,
-                              kBlockSize, model_.head_dim}});
+                    .cache = Cache(layer, tokens)});
+    if (Attends(tokens)) {
+      decoding_->attention->Run(decoding_->slots.table, decoding_->batch.batch,
+                                queries_.Top(tokens), Cache(layer, tokens),
+                                attended_.Top(tokens));
+    }
   } else if (projection == kGateUp) {
     ops.ProjectGated(
         {x, linear, Activation::kSilu, product, gated_.Top(tokens)});
@@ -124,6 +174,9 @@ void StepChain::QueueOp(LayerOps& ops, Projection projection, int layer,
 }
 
 void StepChain::QueueLayers(LayerOps& ops, int layers, int tokens) const {
+  if (Attends(tokens)) {
+    decoding_->attention->Plan(decoding_->slots.table, decoding_->batch.batch);
+  }
   ops.Embed({.tokens = counting_.data(),
              .table = weights_[kHead],
              .out = residual_.Top(tokens)});

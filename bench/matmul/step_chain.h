@@ -4,12 +4,15 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <vector>
 
+#include "kernels/attention.h"
 #include "kernels/cuda/device/cuda_device.h"
 #include "kernels/cuda/layers/matmul_plan.h"
 #include "kernels/layer_ops.h"
 #include "tests/kernels/support/device_data.h"
+#include "tests/kernels/support/sequences.h"
 
 namespace quire::cuda {
 
@@ -28,15 +31,19 @@ enum Projection { kQkv, kOutput, kGateUp, kDown, kHead, kNumProjections };
 inline constexpr std::array kProjectionNames = {"qkv", "output", "gate_up",
                                                 "down", "head"};
 
-// The dense ops of a model's step, over distinct random weights. Attention is
-// left out: the output projection reads the queries.
+// The layers and head of a model's step, over distinct random weights. Unless
+// it attends, the output projection reads the queries.
 class StepChain {
  public:
   static constexpr int kMaxTokens = 8192;
   // Larger steps are prefills, which send few rows to the head.
   static constexpr int kMaxHeadTokens = 256;
+  static constexpr int kContext = 384;
 
   StepChain(CudaDevice& device, const ModelShape& model);
+
+  // Makes steps of `tokens` attend, as so many decoding sequences.
+  void Attend(CudaDevice& device, int tokens);
 
   const ModelShape& model() const { return model_; }
   MatmulShape Shape(Projection projection, int tokens) const;
@@ -52,6 +59,14 @@ class StepChain {
   void QueueProducts(LayerOps& ops, int tokens) const;
 
  private:
+  struct Decoding {
+    TestSlots slots;
+    TestBatch batch;
+    std::unique_ptr<Attention> attention;
+  };
+
+  bool Attends(int tokens) const;
+  KvCache Cache(int layer, int tokens) const;
   Linear Weight(Projection projection, int layer) const;
   Matrix Input(Projection projection, int tokens) const;
   Matrix Product(Projection projection, int tokens) const;
@@ -62,12 +77,14 @@ class StepChain {
   DeviceMatrix residual_;
   DeviceMatrix normed_;
   DeviceMatrix queries_;
+  DeviceMatrix attended_;
   DeviceMatrix gated_;
   DeviceMatrix norm_weights_;
   DeviceMatrix rope_table_;
   DeviceMatrix keys_;
   DeviceMatrix values_;
   DeviceArray<int32_t> counting_;  // 0, 1, 2...
+  std::unique_ptr<Decoding> decoding_;
 };
 
 // The median time of `runs` replays of a graph, after one to warm up.

@@ -23,10 +23,9 @@ class Tuner {
   using Choice = std::optional<MatmulPlan>;
 
   double Microseconds(Projection projection);
-  std::vector<Choice> Tilings(Projection projection) const;
   void KeepBest(Projection projection, const std::vector<Choice>& choices);
-  void TuneSettings(Projection projection);
-  void TuneSettingsTogether();
+  void TuneTiles(Projection projection);
+  void TuneRing(Projection projection);
 
   CudaDevice& device_;
   const StepChain& chain_;

@@ -52,12 +52,6 @@ __device__ __forceinline__ void FenceAsyncShared() {
 
 // Clusters.
 
-__device__ __forceinline__ uint32_t ClusterRank() {
-  uint32_t rank = 0;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
 // Every live thread of the cluster arrives, and then waits.
 __device__ __forceinline__ void ClusterArrive() {
   asm volatile("barrier.cluster.arrive;" ::: "memory");
@@ -96,13 +90,6 @@ __device__ __forceinline__ void BarrierArrive(uint32_t barrier) {
                : "memory");
 }
 
-__device__ __forceinline__ void BarrierArriveAtPeer(uint32_t barrier,
-                                                    uint32_t rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(
-                   PeerAddress(barrier, rank))
-               : "memory");
-}
-
 __device__ __forceinline__ void BarrierArriveExpecting(uint32_t barrier,
                                                        uint32_t bytes) {
   asm volatile(
@@ -137,7 +124,7 @@ struct RingPosition {
 
 // Tile copies. One thread starts a copy; the map is a __grid_constant__
 // parameter. Coordinates count elements. What lies outside the tensor loads as
-// zero, counts towards the expected bytes, and is not stored.
+// zero, and counts towards the expected bytes.
 
 // L2 policies, as createpolicy encodes them.
 enum class Eviction : uint64_t {
@@ -172,74 +159,6 @@ __device__ __forceinline__ void LoadTile3d(
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier),
       "l"(static_cast<uint64_t>(eviction))
       : "memory");
-}
-
-__device__ __forceinline__ void LoadTile4d(
-    uint32_t destination, const CUtensorMap& map, int4 at, uint32_t barrier,
-    Eviction eviction = Eviction::kNormal) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::"
-      "bytes.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(
-          destination),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier),
-      "l"(static_cast<uint64_t>(eviction))
-      : "memory");
-}
-
-// Fills the same place, and signals the same barrier, in each block of a mask.
-__device__ __forceinline__ void MulticastTile(uint32_t destination,
-                                              const CUtensorMap& map, int col,
-                                              int row, uint32_t barrier,
-                                              uint16_t ranks) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::"
-      "bytes.multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(
-          destination),
-      "l"(&map), "r"(col), "r"(row), "r"(barrier), "h"(ranks)
-      : "memory");
-}
-
-// Brings a tile as far as L2.
-__device__ __forceinline__ void PrefetchTile(const CUtensorMap& map, int col,
-                                             int row) {
-  asm volatile(
-      "cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
-      "r"(col), "r"(row)
-      : "memory");
-}
-
-__device__ __forceinline__ void PrefetchTile4d(const CUtensorMap& map,
-                                               int4 at) {
-  asm volatile(
-      "cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::
-          "l"(&map),
-      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
-      : "memory");
-}
-
-__device__ __forceinline__ void StoreTile(const CUtensorMap& map, int col,
-                                          int row, uint32_t source) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], "
-      "[%3];" ::"l"(&map),
-      "r"(col), "r"(row), "r"(source)
-      : "memory");
-}
-
-__device__ __forceinline__ void CommitTileStores() {
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-}
-
-// Waits until all but this thread's latest groups have read their sources.
-template <int kPending>
-__device__ __forceinline__ void WaitForTileStoreReads() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
-}
-
-// Where 16-byte piece `piece` of a row lies in a tile of swizzled 128-byte
-// rows.
-__device__ __forceinline__ uint32_t SwizzledOffset(int row, int piece) {
-  return row * 128 + ((piece ^ (row & 7)) << 4);
 }
 
 }  // namespace quire::cuda

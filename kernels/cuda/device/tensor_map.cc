@@ -3,6 +3,7 @@
 #include <cudaTypedefs.h>
 #include <cuda_runtime_api.h>
 
+#include "common/dtype.h"
 #include "common/status.h"
 
 namespace quire::cuda {
@@ -50,13 +51,6 @@ CUtensorMap MapTensor(CudaDevice& device, const void* data,
                sizes[0], ", ", byte_strides[1], " bytes apart")));
   }
   return map;
-}
-
-CUtensorMap MapMatrix(CudaDevice& device, const Matrix& matrix, int tile_rows) {
-  return MapTensor(
-      device, matrix.data,
-      {{.size = matrix.cols, .tile = kTileCols},
-       {.size = matrix.rows, .stride = matrix.stride, .tile = tile_rows}});
 }
 
 }  // namespace quire::cuda

@@ -9,7 +9,6 @@
 #include <initializer_list>
 
 #include "kernels/cuda/device/cuda_device.h"
-#include "kernels/matrix.h"
 
 namespace quire::cuda {
 
@@ -27,9 +26,6 @@ struct TensorAxis {
 // to `device`.
 CUtensorMap MapTensor(CudaDevice& device, const void* data,
                       std::initializer_list<TensorAxis> axes);
-
-// Tiles are [tile_rows, kTileCols].
-CUtensorMap MapMatrix(CudaDevice& device, const Matrix& matrix, int tile_rows);
 
 }  // namespace quire::cuda
 

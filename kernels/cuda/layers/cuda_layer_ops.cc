@@ -40,6 +40,8 @@ class CudaLayerOps final : public LayerOps {
     RotateAndStoreHeads(device_, {args.qkv}, args);
   }
 
+  void Rotate(const RotateArgs& args) override { RotateInPlace(device_, args); }
+
   void Project(const Matrix& x, const Linear& linear,
                const Matrix& out) override {
     if (x.rows == 0) return;

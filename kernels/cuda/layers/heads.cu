@@ -13,36 +13,63 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kBlockCols = kThreads * kOctet;
 
-// A thread takes the same octet of kHeads heads, which share its angles.
-template <int kHeads>
+// For few rows: one thread for each octet.
 __global__ void __launch_bounds__(kThreads)
-    HeadsKernel(const Addends qkv, const QkNormRopeStoreArgs args) {
-  const int blocks = CeilDiv(qkv.matrix.cols, kHeads * kBlockCols);
-  const int row = blockIdx.x / blocks;
-  const int first_col =
-      blockIdx.x % blocks * kHeads * kBlockCols + threadIdx.x * kOctet;
-  const int head_bits = __ffs(args.cache.head_dim) - 1;
-  const int channel = first_col & (args.cache.head_dim - 1);
-  int cols[kHeads];
-#pragma unroll
-  for (int i = 0; i < kHeads; ++i) {
-    const int col = first_col + i * kBlockCols;
-    cols[i] = col < qkv.matrix.cols ? col : channel;
-  }
+    SpreadHeadsKernel(const Addends qkv, const QkNormRopeStoreArgs args) {
+  const int row = blockIdx.y;
+  const int own_col = blockIdx.x * kBlockCols + threadIdx.x * kOctet;
+  const int channel = own_col & (args.cache.head_dim - 1);
+  const bool inside = own_col < qkv.matrix.cols;
+  const int col = inside ? own_col : channel;
   AllowNextKernel();
   HeadRole role;
-  role.Load(args, cols[0] >> head_bits, channel);
+  role.Load(args, col);
   WaitForEarlierKernels();
+  TokenRotation rotation;
+  Octet values[1];
+  rotation.Load(args, row, channel);
+  LoadAddends(qkv, row, {col}, values);
+  rotation.Finish(args, role, values[0], inside);
+}
 
+// For many: a thread takes the same octet of several heads of a row, and loads
+// their angles once.
+__global__ void __launch_bounds__(kThreads)
+    RowHeadsKernel(const Addends qkv, const QkNormRopeStoreArgs args) {
+  constexpr int kAtOnce = 2;
+  constexpr int kLineCols = 64;
+  const int row = blockIdx.x;
+  const int width = qkv.matrix.cols;
+  const int offset = threadIdx.x * kOctet;
+  const int channel = offset & (args.cache.head_dim - 1);
+  AllowNextKernel();
+  WaitForEarlierKernels();
+  if (qkv.matrix.dtype == DType::kBFloat16) {
+    for (int col = threadIdx.x * kLineCols; col < width;
+         col += kThreads * kLineCols) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(
+          qkv.matrix.Row<uint16_t>(row) + col));
+    }
+  }
   TokenRotation rotation;
   rotation.Load(args, row, channel);
-  Octet values[kHeads];
-  LoadAddends(qkv, row, cols, values);
+#pragma unroll 1
+  for (int first = 0; first < width; first += kAtOnce * kBlockCols) {
+    int cols[kAtOnce];
+    bool inside[kAtOnce];
+    HeadRole roles[kAtOnce];
 #pragma unroll
-  for (int i = 0; i < kHeads; ++i) {
-    if (i > 0) role.Load(args, cols[i] >> head_bits, channel);
-    rotation.Finish(args, role, values[i],
-                    first_col + i * kBlockCols < qkv.matrix.cols);
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int col = first + i * kBlockCols + offset;
+      inside[i] = col < width;
+      cols[i] = inside[i] ? col : channel;
+      roles[i].Load(args, cols[i]);
+    }
+    Octet values[kAtOnce];
+    LoadAddends(qkv, row, cols, values);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      rotation.Finish(args, roles[i], values[i], inside[i]);
   }
 }
 
@@ -59,12 +86,13 @@ void RotateAndStoreHeads(CudaDevice& device, const Addends& qkv,
         head_dim));
     return;
   }
-  const int heads = qkv.matrix.rows <= 64 ? 1 : 2;
-  const int blocks = CeilDiv(qkv.matrix.cols, heads * kBlockCols);
-  Launch(device, "QkNormRopeStore",
-         heads == 1 ? HeadsKernel<1> : HeadsKernel<2>,
-         {.grid = dim3(qkv.matrix.rows * blocks), .block = dim3(kThreads)}, qkv,
-         args);
+  const int rows = qkv.matrix.rows;
+  const bool spread = rows <= 128;
+  const int blocks = CeilDiv(qkv.matrix.cols, kBlockCols);
+  Launch(device, "QkNormRopeStore", spread ? SpreadHeadsKernel : RowHeadsKernel,
+         {.grid = spread ? dim3(blocks, rows) : dim3(rows),
+          .block = dim3(kThreads)},
+         qkv, args);
 }
 
 }  // namespace quire::cuda

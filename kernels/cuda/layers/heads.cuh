@@ -24,8 +24,11 @@ struct HeadRole {
   Octet norm_weight;
 
   __device__ __forceinline__ void Load(const QkNormRopeStoreArgs& args,
-                                       int head, int channel) {
-    const int kv_head = head - args.queries.cols / args.cache.head_dim;
+                                       int col) {
+    const int head_bits = __ffs(args.cache.head_dim) - 1;
+    const int channel = col & (args.cache.head_dim - 1);
+    const int head = col >> head_bits;
+    const int kv_head = head - (args.queries.cols >> head_bits);
     const int value_head = kv_head - args.cache.num_heads;
     kind = kv_head < 0 ? kQuery : value_head < 0 ? kKey : kValue;
     index = kv_head < 0 ? head : value_head < 0 ? kv_head : value_head;
@@ -45,11 +48,17 @@ class TokenRotation {
     const int rotated = channel - rope.first_channel;
     row_ = row;
     channel_ = channel;
-    cache_index_ = args.cache_indices[row];
+    const int place = args.cache_indices[row];
+    const int position = rope.dim > 0 ? args.positions[row] : 0;
+    const KvCache& cache = args.cache;
+    cache_offset_ = place < 0 ? -1
+                              : cache.Offset(place / cache.block_size, 0,
+                                             place % cache.block_size) +
+                                    channel;
     rotates_ = rotated >= 0 && rotated < rope.dim;
     to_partner_ = (rotated < half ? half : -half) / kOctet;
     if (!rotates_) return;
-    const float* angles = rope.table + int64_t{args.positions[row]} * rope.dim;
+    const float* angles = rope.table + int64_t{position} * rope.dim;
     // An interleaved octet uses four angles: one half of the octet loaded.
     const int first = rope.interleaved ? rotated / 2 / kOctet * kOctet
                       : rotated < half ? rotated
@@ -61,25 +70,26 @@ class TokenRotation {
   __device__ __forceinline__ void Finish(const QkNormRopeStoreArgs& args,
                                          const HeadRole& role, Octet values,
                                          bool store) const {
-    if (args.key_norm.weight != nullptr) {
-      Normalize(role, args.cache.head_dim, values);
+    if (__any_sync(kAllLanes, role.kind != HeadRole::kValue)) {
+      if (args.key_norm.weight != nullptr) {
+        Normalize(role, args.cache.head_dim, values);
+      }
+      const Octet turned = args.rope.interleaved
+                               ? RotatePairs(values, args.rope.first_channel)
+                               : RotateHalves(values);
+      if (rotates_ && role.kind != HeadRole::kValue) values = turned;
     }
-    const Octet turned = args.rope.interleaved
-                             ? RotatePairs(values, args.rope.first_channel)
-                             : RotateHalves(values);
-    if (rotates_ && role.kind != HeadRole::kValue) values = turned;
     if (!store) return;
     const KvCache& cache = args.cache;
     if (role.kind == HeadRole::kQuery) {
       StoreOctet(args.queries.Row<uint16_t>(row_) +
                      role.index * cache.head_dim + channel_,
                  values);
-    } else if (cache_index_ >= 0) {
+    } else if (cache_offset_ >= 0) {
       void* pool = role.kind == HeadRole::kKey ? cache.keys : cache.values;
-      const int64_t offset =
-          cache.Offset(cache_index_ / cache.block_size, role.index,
-                       cache_index_ % cache.block_size);
-      StoreOctet(static_cast<uint16_t*>(pool) + offset + channel_, values);
+      StoreOctet(static_cast<uint16_t*>(pool) + cache_offset_ +
+                     cache.Offset(0, role.index, 0),
+                 values);
     }
   }
 
@@ -132,8 +142,8 @@ class TokenRotation {
 
   int row_ = 0;
   int channel_ = 0;
-  int cache_index_ = 0;
-  int to_partner_ = 0;  // In lanes.
+  int64_t cache_offset_ = 0;  // In the first head.
+  int to_partner_ = 0;        // In lanes.
   bool rotates_ = false;
   Octet cos_;
   Octet sin_;

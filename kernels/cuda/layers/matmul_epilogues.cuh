@@ -27,10 +27,16 @@ struct MatmulTile {
   int end_step;
 };
 
+// Shared memory that the other blocks of a cluster send to.
+struct Exchange {
+  float* parts;      // [splits, slots, exchange_stride]
+  uint32_t barrier;  // Counts the bytes that have come.
+};
+
 // Writes the tile to a matrix, with or without the gated activation.
 class StoreEpilogue {
  public:
-  static constexpr bool kSyncsCluster = false;
+  static constexpr bool kInCluster = false;
 
   struct Args {
     Matrix out;
@@ -43,7 +49,7 @@ class StoreEpilogue {
   __device__ __forceinline__ StoreEpilogue(const Args& args,
                                            const MatmulPlan& plan,
                                            const MatmulTile& tile,
-                                           float* /*exchange*/)
+                                           const Exchange& /*exchange*/)
       : args_(args), first_token_(tile.first_token), split_(tile.split) {
     const int row = threadIdx.x / kWarpSize * kWarpRows;
     channel_ = (tile.first_row + row) >> (args.gated ? 1 : 0);
@@ -149,7 +155,7 @@ class StoreEpilogue {
 // the parts of token t, and then normalises, rotates and stores it.
 class HeadsEpilogue {
  public:
-  static constexpr bool kSyncsCluster = true;
+  static constexpr bool kInCluster = true;
 
   struct Args {
     QkNormRopeStoreArgs heads;
@@ -160,7 +166,7 @@ class HeadsEpilogue {
   __device__ __forceinline__ HeadsEpilogue(const Args& args,
                                            const MatmulPlan& plan,
                                            const MatmulTile& tile,
-                                           float* exchange)
+                                           const Exchange& exchange)
       : args_(args.heads),
         plan_(plan),
         exchange_(exchange),
@@ -168,7 +174,13 @@ class HeadsEpilogue {
         channel_(threadIdx.x * kOctet % plan.tile_rows),
         first_slot_(threadIdx.x * kOctet / plan.tile_rows) {
     split_bits_ = __ffs(plan.splits) - 1;
-    role_.Load(args_, tile.first_row / plan.tile_rows, channel_);
+    if (threadIdx.x == 0) {
+      const int own =
+          (args_.qkv.rows + plan.splits - 1 - split_) >> split_bits_;
+      BarrierArriveExpecting(exchange.barrier,
+                             own * plan.splits * plan.tile_rows * 4);
+    }
+    role_.Load(args_, tile.first_row + channel_);
     if (args.bias != nullptr) {
       bias_ = LoadOctet(args.bias + tile.first_row + channel_);
     }
@@ -182,8 +194,7 @@ class HeadsEpilogue {
     constexpr int kSlotsAtOnce = 16;
     const int slots = 2 * kSums >> split_bits_;
     Scatter(sums, slots);
-    ClusterArrive();
-    ClusterWait();
+    BarrierWait(exchange_.barrier, 0);
 #pragma unroll 1
     for (int slot = first_slot_;; slot += kSlotsAtOnce) {
       const bool real = Token(slot) < args_.qkv.rows;
@@ -191,7 +202,7 @@ class HeadsEpilogue {
       if (slot != first_slot_) LoadRotation(slot);
       Octet values = bias_;
       for (int part = 0; real && part < plan_.splits; ++part) {
-        values += LoadOctet(exchange_ + channel_ +
+        values += LoadOctet(exchange_.parts + channel_ +
                             (part * slots + slot) * plan_.exchange_stride());
       }
       rotation_.Finish(args_, role_, values, real);
@@ -217,19 +228,22 @@ class HeadsEpilogue {
       const int token = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
       if (token >= args_.qkv.rows) continue;
       const int slot = split_ * slots + (token >> split_bits_);
+      const uint32_t owner = token & (plan_.splits - 1);
       const uint32_t address =
-          PeerAddress(SharedAddress(exchange_ + slot * plan_.exchange_stride() +
-                                    row + i / 2 % 2 * 8),
-                      token & (plan_.splits - 1));
-      asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(address),
-                   "f"(sums[i])
-                   : "memory");
+          SharedAddress(exchange_.parts + slot * plan_.exchange_stride() + row +
+                        i / 2 % 2 * 8);
+      asm volatile(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, "
+          "[%2];" ::"r"(PeerAddress(address, owner)),
+          "r"(__float_as_uint(sums[i])),
+          "r"(PeerAddress(exchange_.barrier, owner))
+          : "memory");
     }
   }
 
   const QkNormRopeStoreArgs& args_;
   const MatmulPlan& plan_;
-  float* exchange_;  // [splits, slots, exchange_stride]
+  Exchange exchange_;
   int split_;
   int split_bits_;
   int channel_;

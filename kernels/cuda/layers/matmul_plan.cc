@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
+#include <tuple>
+#include <utility>
 
 #include "common/integer_math.h"
 #include "kernels/cuda/device/tensor_map.h"
@@ -10,33 +13,93 @@ namespace quire::cuda {
 namespace {
 
 constexpr int kMaxClusterSize = 8;
-// Leaves room on the SM for the next projection and the kernels in between.
-constexpr int kHalfSharedBytes = 110 << 10;
 
 int Steps(const MatmulShape& shape, const MatmulPlan& plan) {
   return CeilDiv(shape.depth, plan.panels * kTileCols);
+}
+
+// Whether each SM's share of the weight fits in half its shared memory.
+bool IsSmall(const MatmulShape& shape) {
+  return int64_t{shape.rows} * shape.depth < (8 << 20);
+}
+
+// Good for ordering the plans of one shape. The rates are an H100's, in bytes
+// or cycles a microsecond.
+double EstimateMicroseconds(const MatmulShape& shape, const MatmulPlan& plan,
+                            int num_sms) {
+  constexpr double kDramRate = 3.1e6;
+  // The rest are for one SM. With many tokens, most loads hit in L2.
+  const double load_rate = shape.tokens <= 256 ? 70e3 : 100e3;
+  constexpr double kStoreRate = 20e3;
+  constexpr double kClockRate = 1650;
+  constexpr double kKernelTime = 2;
+  const int token_tiles = CeilDiv(shape.tokens, plan.tile_tokens);
+  const int tiles =
+      CeilDiv(shape.rows, plan.tile_rows) * token_tiles * plan.splits;
+  const double rounds = CeilDiv(tiles, num_sms);
+  const double panels = rounds * CeilDiv(shape.depth / kTileCols, plan.splits);
+  const double dram = 2.0 * shape.rows * shape.depth / kDramRate;
+  const double load = panels * plan.panel_bytes() / load_rate;
+  // A product is bound by shared memory, or else by the tensor cores.
+  const int cycles = std::max(16 + plan.tile_tokens / 4, plan.tile_tokens / 2);
+  const double multiply = panels * plan.warpgroups() * 4 * cycles / kClockRate;
+  const double store = rounds * plan.tile_rows *
+                       std::min(plan.tile_tokens, shape.tokens) *
+                       (plan.splits > 1 ? 4 : 2) / kStoreRate;
+  double extra = 0;
+  if (plan.fuse_heads) {
+    extra = 0.4 * plan.splits + plan.tile_tokens / 32.0;
+  } else if (plan.splits > 1 || shape.use == MatmulUse::kHeads) {
+    extra = 2.0 * plan.splits * shape.rows * CeilDiv(shape.tokens, num_sms) /
+            load_rate;
+    if (shape.use != MatmulUse::kNorm) extra += kKernelTime;
+  }
+  // Weights that are read twice stay in L2, and push the activations out.
+  if (token_tiles > 1) extra += dram / 6;
+  // Small blocks start where earlier ones leave room, so some would share an
+  // SM.
+  if (IsSmall(shape) && shape.tokens <= 64 && 4 * tiles > 3 * num_sms)
+    extra += 0.4;
+  // The three overlap, but not while the ring fills and drains.
+  return std::max({dram, load, multiply}) + (load + multiply) / 6 + store +
+         extra;
+}
+
+// As measured by bench/matmul.
+bool BeatsCublas(const MatmulShape& shape) {
+  switch (shape.use) {
+    case MatmulUse::kStore:
+      return shape.tokens <= 64;
+    case MatmulUse::kHeads:
+      return shape.tokens <= 128;
+    case MatmulUse::kNorm:
+      return shape.tokens <= 256;
+    case MatmulUse::kGate:
+      return true;
+  }
+  return false;
 }
 
 }  // namespace
 
 bool IsValidPlan(const MatmulShape& shape, const MatmulPlan& plan,
                  const DeviceTraits& traits) {
-  if (!traits.hopper || shape.rows % kWarpRows != 0 ||
-      std::ranges::count(kTokenTiles, plan.tile_tokens) == 0 ||
-      plan.tile_rows % kWarpRows != 0 || plan.tile_rows > kMaxTileRows ||
-      plan.stages < 1 || plan.splits > Steps(shape, plan) ||
-      plan.shared_bytes() > traits.max_shared_bytes ||
-      (plan.multicast && plan.tile_tokens < 16) ||
-      (plan.tile_tokens == 224 && plan.warpgroups() == 3)) {
+  const bool compiled =
+      std::ranges::count(kTokenTiles, plan.tile_tokens) > 0 &&
+      plan.tile_rows % kWarpRows == 0 &&
+      plan.tile_rows <= (plan.tile_tokens == 224 ? 128 : kMaxTileRows) &&
+      plan.panels <= MostPanels(plan.tile_tokens);
+  if (!traits.hopper || !compiled || shape.rows % kWarpRows != 0 ||
+      shape.depth % kTileCols != 0 || plan.stages < 1 ||
+      plan.splits > Steps(shape, plan) ||
+      plan.shared_bytes() > traits.max_shared_bytes) {
     return false;
   }
   if (plan.fuse_heads) {
-    return shape.use == MatmulUse::kHeads && !plan.multicast &&
-           plan.tile_rows == shape.head_dim &&
-           plan.tile_rows % kWarpgroupRows == 0 &&
-           std::has_single_bit<unsigned>(plan.tile_rows) &&
+    return shape.use == MatmulUse::kHeads && plan.tile_rows == shape.head_dim &&
+           (plan.tile_rows == 64 || plan.tile_rows == 128) &&
            shape.tokens <= plan.tile_tokens &&
-           plan.tile_tokens <= kMaxFusedHeadTokens &&
+           plan.tile_tokens <= kMaxFusedHeadTokens && plan.splits > 1 &&
            plan.splits <= kMaxClusterSize &&
            std::has_single_bit<unsigned>(plan.splits);
   }
@@ -46,39 +109,70 @@ bool IsValidPlan(const MatmulShape& shape, const MatmulPlan& plan,
 
 MatmulPlan WithRing(const MatmulShape& shape, MatmulPlan plan,
                     int shared_bytes) {
-  plan.stages = std::min(kMaxStages, CeilDiv(Steps(shape, plan), plan.splits));
-  while (plan.stages > 0 && plan.shared_bytes() > shared_bytes) --plan.stages;
-  return plan;
+  // A stage has a fixed cost, but a ring that is reused needs several.
+  for (plan.panels = MostPanels(plan.tile_tokens);; plan.panels /= 2) {
+    const int steps = CeilDiv(Steps(shape, plan), plan.splits);
+    plan.stages = std::min(kMaxStages, steps);
+    while (plan.stages > 0 && plan.shared_bytes() > shared_bytes) --plan.stages;
+    const int padded_depth = steps * plan.splits * plan.panels * kTileCols;
+    const bool even = padded_depth <= shape.depth + shape.depth / 8;
+    const bool deep = plan.stages >= std::min(steps, 3);
+    if (plan.panels == 1 || (even && deep)) return plan;
+  }
+}
+
+int RingBudget(const MatmulShape& shape) {
+  if (shape.tokens > 16) return kMaxMatmulSharedBytes;
+  // A longer ring's first loads would hold up the norm that runs beside them.
+  // Half an SM or less would let two blocks share one while others stay idle.
+  if (!IsSmall(shape)) return 160 << 10;
+  return shape.tokens <= 8 ? kMaxMatmulSharedBytes : 110 << 10;
+}
+
+std::vector<MatmulPlan> RankPlans(const MatmulShape& shape,
+                                  const DeviceTraits& traits) {
+  std::vector<std::pair<double, MatmulPlan>> timed;
+  for (const int tile_tokens : kTokenTiles) {
+    for (const int tile_rows : {16, 32, 48, 64, 96, 128, 192}) {
+      for (const int splits : {1, 2, 3, 4}) {
+        for (const bool fuse_heads : {false, true}) {
+          const MatmulPlan plan = WithRing(shape,
+                                           {.tile_tokens = tile_tokens,
+                                            .tile_rows = tile_rows,
+                                            .splits = splits,
+                                            .fuse_heads = fuse_heads},
+                                           RingBudget(shape));
+          if (IsValidPlan(shape, plan, traits)) {
+            timed.emplace_back(
+                EstimateMicroseconds(shape, plan, traits.num_sms), plan);
+          }
+        }
+      }
+    }
+    if (tile_tokens >= shape.tokens) break;
+  }
+  std::ranges::stable_sort(timed, {},
+                           [](const auto& entry) { return entry.first; });
+  std::vector<MatmulPlan> plans;
+  plans.reserve(timed.size());
+  for (const auto& entry : timed) plans.push_back(entry.second);
+  return plans;
 }
 
 std::optional<MatmulPlan> PlanMatmul(const MatmulShape& shape,
                                      const DeviceTraits& traits) {
-  if (shape.tokens > 128) return std::nullopt;
-  MatmulPlan plan;
-  plan.tile_tokens = *std::ranges::lower_bound(kTokenTiles, shape.tokens);
-  plan.tile_rows = shape.tokens <= 16 ? 64 : 128;
-  plan.panels = shape.tokens <= 16 ? 2 : 1;
-  if (shape.use == MatmulUse::kHeads && shape.head_dim <= 128 &&
-      shape.head_dim >= 64 && shape.tokens <= 32) {
-    plan.fuse_heads = true;
-    plan.tile_rows = shape.head_dim;
-    plan.panels = 1;
+  if (!traits.hopper || !BeatsCublas(shape)) return std::nullopt;
+  // Ranking takes longer than a launch, and every layer asks again.
+  thread_local std::map<std::tuple<MatmulShape, int, int>,
+                        std::optional<MatmulPlan>>
+      known;
+  const auto [entry, is_new] =
+      known.try_emplace({shape, traits.num_sms, traits.max_shared_bytes});
+  if (is_new) {
+    const std::vector<MatmulPlan> plans = RankPlans(shape, traits);
+    if (!plans.empty()) entry->second = plans.front();
   }
-  if (shape.use == MatmulUse::kGate && shape.tokens > 16) {
-    plan.tile_rows = std::min(
-        kMaxTileRows, RoundUp(CeilDiv(shape.rows, traits.num_sms), kWarpRows));
-  }
-  if (shape.use == MatmulUse::kHeads || shape.use == MatmulUse::kNorm) {
-    const int tiles = CeilDiv(shape.rows, plan.tile_rows);
-    while (plan.splits < 4 && 2 * plan.splits * tiles <= traits.num_sms &&
-           2 * plan.splits <= Steps(shape, plan)) {
-      plan.splits *= 2;
-    }
-  }
-  plan =
-      WithRing(shape, plan, shape.tokens <= 32 ? kHalfSharedBytes : 220 << 10);
-  if (!IsValidPlan(shape, plan, traits)) return std::nullopt;
-  return plan;
+  return entry->second;
 }
 
 }  // namespace quire::cuda

@@ -5,8 +5,10 @@
 #define QUIRE_KERNELS_CUDA_LAYERS_MATMUL_PLAN_H_
 
 #include <array>
+#include <compare>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "kernels/cuda/device/cuda_device.h"
 
@@ -15,14 +17,20 @@ namespace quire::cuda {
 // The kernel is compiled for these.
 inline constexpr std::array kTokenTiles = {8,   16,  32,  64,  96,
                                            128, 160, 192, 224, 256};
-inline constexpr int kMaxFusedHeadTokens = 64;
+inline constexpr int kMaxFusedHeadTokens = 32;
 inline constexpr int kWarpRows = 16;
 inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kMaxTileRows = 3 * kWarpgroupRows;
 inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kMaxStages = 32;
+// Leaves room on the SM for a block of the norm.
+inline constexpr int kMaxMatmulSharedBytes = 225 << 10;
 // For partial sums, or for cuBLAS.
 inline constexpr int64_t kMatmulWorkspaceBytes = 32 << 20;
+
+constexpr int MostPanels(int tile_tokens) {
+  return tile_tokens <= 64 ? 4 : tile_tokens <= 128 ? 2 : 1;
+}
 
 // What is done with the product.
 enum class MatmulUse : uint8_t { kStore, kGate, kNorm, kHeads };
@@ -34,7 +42,7 @@ struct MatmulShape {
   int depth = 0;     // The length of each sum.
   int head_dim = 0;  // For kHeads.
 
-  bool operator==(const MatmulShape&) const = default;
+  auto operator<=>(const MatmulShape&) const = default;
 };
 
 struct MatmulPlan {
@@ -43,16 +51,10 @@ struct MatmulPlan {
   // The blocks that share each sum. The next kernel adds their parts.
   int splits = 1;
   // The ring in shared memory has `stages` of `panels`, each 64 terms deep.
-  int panels = 1;
+  int panels = 1;  // 1, 2 or 4.
   int stages = 0;
-  // Stages beyond the ring to bring into L2 while earlier kernels run.
-  int prefetch_stages = 0;
-  // Whether pairs of blocks share their loads of the input.
-  bool multicast = false;
   // Whether the splits of a head form a cluster, which adds and finishes it.
   bool fuse_heads = false;
-  // Whether the next kernel may start with this one, not after its last load.
-  bool early_successor = false;
 
   bool operator==(const MatmulPlan&) const = default;
   constexpr int warpgroups() const {
@@ -63,7 +65,8 @@ struct MatmulPlan {
   }
   // A warpgroup reads 64 rows even where the tile has fewer.
   constexpr int ring_bytes() const {
-    const int overrun = warpgroups() * kWarpgroupRows - tile_rows - tile_tokens;
+    const int overrun =
+        warpgroups() * kWarpgroupRows - tile_rows - panels * tile_tokens;
     return stages * panels * panel_bytes() +
            (overrun > 0 ? overrun * kPanelRowBytes : 0);
   }
@@ -73,7 +76,7 @@ struct MatmulPlan {
     return fuse_heads ? tile_tokens * exchange_stride() * 4 : 0;
   }
   constexpr int shared_bytes() const {
-    return ring_bytes() + exchange_bytes() + 2 * stages * 8;
+    return ring_bytes() + exchange_bytes() + (2 * stages + 1) * 8;
   }
 };
 
@@ -81,9 +84,16 @@ struct MatmulPlan {
 bool IsValidPlan(const MatmulShape& shape, const MatmulPlan& plan,
                  const DeviceTraits& traits);
 
-// Gives `plan` as many stages as it can use within `shared_bytes`.
+// Chooses the panels and stages of `plan`, within `shared_bytes`.
 MatmulPlan WithRing(const MatmulShape& shape, MatmulPlan plan,
                     int shared_bytes);
+
+// The shared memory that serves the shape best.
+int RingBudget(const MatmulShape& shape);
+
+// The valid plans, the likely fastest first.
+std::vector<MatmulPlan> RankPlans(const MatmulShape& shape,
+                                  const DeviceTraits& traits);
 
 // The fastest plan, or none where cuBLAS is faster or the kernel does not fit.
 std::optional<MatmulPlan> PlanMatmul(const MatmulShape& shape,

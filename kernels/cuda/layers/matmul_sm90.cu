@@ -29,6 +29,8 @@ struct Form {
   // one instruction may name no more of them than the block started with.
   static constexpr bool kLends = kWarpgroups == 3 && kTokens > kMaxTileRows;
   static constexpr int kPieces = kLends ? 2 : 1;
+  // Narrow products are quicker than their latency, so alternate between sums.
+  static constexpr int kChains = kTokens <= 16 ? 4 : kTokens <= 32 ? 2 : 1;
   static constexpr int kLoaderThreads = kLends ? kWarpgroupSize : 2 * kWarpSize;
   static constexpr int kThreads = kWarpgroups * kWarpgroupSize + kLoaderThreads;
 };
@@ -37,20 +39,10 @@ struct Problem {
   CUtensorMap weight;
   CUtensorMap x;
   MatmulPlan plan;
-  int steps;      // Stages in a whole sum.
-  int row_tiles;  // Counts a pair that multicasts as one, as does `tiles`.
+  int steps;  // Stages in a whole sum.
+  int row_tiles;
   int token_tiles;
   int tiles;
-
-  __device__ __forceinline__ int pairing() const {
-    return plan.multicast ? 1 : 0;
-  }
-  __device__ __forceinline__ int first_tile() const {
-    return blockIdx.x >> pairing();
-  }
-  __device__ __forceinline__ int tile_stride() const {
-    return gridDim.x >> pairing();
-  }
 
   __device__ __forceinline__ MatmulTile Tile(unsigned index) const {
     const unsigned splits = plan.splits;
@@ -58,8 +50,7 @@ struct Problem {
     const unsigned band = index / splits / (kBandTiles * row_tiles);
     const unsigned in_band = index / splits % (kBandTiles * row_tiles);
     const unsigned width = min(kBandTiles, token_tiles - band * kBandTiles);
-    const int row_tile =
-        (in_band / width << pairing()) + (blockIdx.x & pairing());
+    const int row_tile = in_band / width;
     const int token_tile = band * kBandTiles + in_band % width;
     return {row_tile * plan.tile_rows, token_tile * plan.tile_tokens,
             static_cast<int>(split), static_cast<int>(split * steps / splits),
@@ -67,14 +58,18 @@ struct Problem {
   }
 };
 
-// A panel is the weight's rows and then the tokens, 64 terms of each.
+// A stage is the weight's panels, and then those of the tokens.
 struct Ring {
   uint32_t base;
   uint32_t barriers;
-  int stage_bytes;
+  int weight_bytes;  // In a stage.
+  int token_bytes;
 
-  __device__ __forceinline__ uint32_t Stage(RingPosition at) const {
-    return base + at.stage * stage_bytes;
+  __device__ __forceinline__ uint32_t Weights(RingPosition at) const {
+    return base + at.stage * (weight_bytes + token_bytes);
+  }
+  __device__ __forceinline__ uint32_t Tokens(RingPosition at) const {
+    return Weights(at) + weight_bytes;
   }
   __device__ __forceinline__ uint32_t Full(RingPosition at) const {
     return barriers + at.stage * 16;
@@ -84,76 +79,87 @@ struct Ring {
   }
 };
 
-__device__ __forceinline__ int4 WeightAt(const MatmulTile& tile, int panel) {
-  return {panel * kTileCols, 0, 0, tile.first_row / kWarpRows};
+// Calls load(tile, first panel, place in the ring) as each stage comes free.
+template <typename Load>
+__device__ __forceinline__ void FillRing(const Problem& problem,
+                                         const Ring& ring, int bytes,
+                                         const Load& load) {
+  RingPosition at;
+  for (int index = blockIdx.x; index < problem.tiles; index += gridDim.x) {
+    const MatmulTile tile = problem.Tile(index);
+#pragma unroll 1
+    for (int step = tile.first_step; step < tile.end_step; ++step) {
+      BarrierWait(ring.Empty(at), at.parity ^ 1);
+      BarrierArriveExpecting(ring.Full(at), bytes);
+      load(tile, step * problem.plan.panels, at);
+      at.Advance(problem.plan.stages);
+    }
+  }
 }
 
 __device__ __forceinline__ void LoadWeights(const Problem& problem,
                                             const Ring& ring) {
-  const MatmulPlan& plan = problem.plan;
   const Eviction eviction =
       problem.token_tiles == 1 ? Eviction::kFirst : Eviction::kNormal;
-  int prefetch_stages = plan.prefetch_stages;
-  RingPosition at;
-  for (int index = problem.first_tile(); index < problem.tiles;
-       index += problem.tile_stride()) {
-    const MatmulTile tile = problem.Tile(index);
-#pragma unroll 1
-    for (int step = tile.first_step; step < tile.end_step; ++step) {
-      if (at.parity == 1 && prefetch_stages > 0) {
-        const int end = min(step + prefetch_stages, tile.end_step);
-#pragma unroll 1
-        for (int i = step * plan.panels; i < end * plan.panels; ++i) {
-          PrefetchTile4d(problem.weight, WeightAt(tile, i));
-        }
-        prefetch_stages = 0;
-      }
-      BarrierWait(ring.Empty(at), at.parity ^ 1);
-      BarrierArriveExpecting(ring.Full(at),
-                             plan.panels * plan.tile_rows * kPanelRowBytes);
-#pragma unroll 1
-      for (int i = 0; i < plan.panels; ++i) {
-        LoadTile4d(ring.Stage(at) + i * plan.panel_bytes(), problem.weight,
-                   WeightAt(tile, step * plan.panels + i), ring.Full(at),
-                   eviction);
-      }
-      at.Advance(plan.stages);
-    }
-  }
-  // The next projection's first loads now queue up behind our last.
-  AllowNextKernel();
+  FillRing(
+      problem, ring, ring.weight_bytes,
+      [&](const MatmulTile& tile, int panel, RingPosition at) {
+        asm volatile(
+            "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_"
+            "tx::"
+            "bytes.L2::cache_hint [%0], [%1, {0, 0, 0, %2, %3}], [%4], %5;" ::
+                "r"(ring.Weights(at)),
+            "l"(&problem.weight), "r"(tile.first_row / kWarpRows), "r"(panel),
+            "r"(ring.Full(at)), "l"(static_cast<uint64_t>(eviction))
+            : "memory");
+      });
 }
 
 __device__ __forceinline__ void LoadTokens(const Problem& problem,
                                            const Ring& ring) {
-  const MatmulPlan& plan = problem.plan;
-  const int own_token = (blockIdx.x & problem.pairing()) * plan.tile_tokens / 2;
-  const int offset = (plan.tile_rows + own_token) * kPanelRowBytes;
   PrefetchTensorMap(problem.x);
-  RingPosition at;
-  for (int index = problem.first_tile(); index < problem.tiles;
-       index += problem.tile_stride()) {
-    const MatmulTile tile = problem.Tile(index);
-    const int token = tile.first_token + own_token;
-    WaitForEarlierKernels();
-#pragma unroll 1
-    for (int step = tile.first_step; step < tile.end_step; ++step) {
-      BarrierWait(ring.Empty(at), at.parity ^ 1);
-      BarrierArriveExpecting(ring.Full(at),
-                             plan.panels * plan.tile_tokens * kPanelRowBytes);
-#pragma unroll 1
-      for (int i = 0; i < plan.panels; ++i) {
-        const uint32_t place = ring.Stage(at) + i * plan.panel_bytes() + offset;
-        const int col = (step * plan.panels + i) * kTileCols;
-        if (plan.multicast) {
-          MulticastTile(place, problem.x, col, token, ring.Full(at), 0b11);
-        } else {
-          LoadTile(place, problem.x, col, token, ring.Full(at));
-        }
+  bool waited = false;
+  FillRing(problem, ring, ring.token_bytes,
+           [&](const MatmulTile& tile, int panel, RingPosition at) {
+             if (!waited) WaitForEarlierKernels();
+             waited = true;
+             LoadTile3d(ring.Tokens(at), problem.x,
+                        {0, tile.first_token, panel}, ring.Full(at));
+           });
+}
+
+template <typename Form>
+using Sums = float[Form::kChains][Form::kTokens / 2];
+
+// `weights` and `tokens` are descriptors.
+template <typename Form, int kPanels>
+__device__ __forceinline__ void MultiplyStage(Sums<Form>& sums,
+                                              uint64_t weights, uint64_t tokens,
+                                              int tile_rows) {
+  constexpr int kRow = kPanelRowBytes / 16;
+  constexpr int kPieceTokens = Form::kTokens / Form::kPieces;
+  using Pieces = float[Form::kPieces][kPieceTokens / 2];
+#pragma unroll
+  for (auto& chain : sums) PinRegisters(chain);
+  WgmmaFence();
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel) {
+#pragma unroll
+    for (int i = 0; i < kTileCols / 16; ++i) {
+      auto& pieces = reinterpret_cast<Pieces&>(sums[i % Form::kChains]);
+#pragma unroll
+      for (int j = 0; j < Form::kPieces; ++j) {
+        Wgmma(
+            pieces[j], weights + panel * tile_rows * kRow + 2 * i,
+            tokens + (panel * Form::kTokens + j * kPieceTokens) * kRow + 2 * i,
+            true);
       }
-      at.Advance(plan.stages);
     }
   }
+  WgmmaCommit();
+  WgmmaWait<0>();
+#pragma unroll
+  for (auto& chain : sums) PinRegisters(chain);
 }
 
 // Every store follows an input that was loaded after the wait for earlier
@@ -162,59 +168,37 @@ template <typename Form, typename Epilogue>
 __device__ __forceinline__ void Multiply(const Problem& problem,
                                          const typename Epilogue::Args& args,
                                          const Ring& ring, int warpgroup,
-                                         float* exchange) {
-  constexpr int kPieceTokens = Form::kTokens / Form::kPieces;
+                                         const Exchange& exchange) {
+  constexpr int kMostPanels = MostPanels(Form::kTokens);
   const MatmulPlan& plan = problem.plan;
-  const int lane = threadIdx.x % kWarpSize;
   RingPosition at;
-  for (int index = problem.first_tile(); index < problem.tiles;
-       index += problem.tile_stride()) {
+  for (int index = blockIdx.x; index < problem.tiles; index += gridDim.x) {
     const MatmulTile tile = problem.Tile(index);
     Epilogue epilogue(args, plan, tile, exchange);
-    float sums[Form::kTokens / 2] = {};
-    auto& pieces =
-        reinterpret_cast<float (&)[Form::kPieces][kPieceTokens / 2]>(sums);
+    Sums<Form> sums = {};
 #pragma unroll 1
     for (int step = tile.first_step; step < tile.end_step; ++step) {
-      uint64_t weights = TileDescriptor(
-          ring.Stage(at) + warpgroup * kWarpgroupRows * kPanelRowBytes);
-      uint64_t tokens =
-          TileDescriptor(ring.Stage(at) + plan.tile_rows * kPanelRowBytes);
+      const uint64_t weights = TileDescriptor(
+          ring.Weights(at) + warpgroup * kWarpgroupRows * kPanelRowBytes);
+      const uint64_t tokens = TileDescriptor(ring.Tokens(at));
       BarrierWait(ring.Full(at), at.parity);
-      PinRegisters(sums);
-      int panel = 0;
-#pragma unroll 1
-      do {
-        WgmmaFence();
-#pragma unroll
-        for (int i = 0; i < kTileCols / 16; ++i) {
-#pragma unroll
-          for (int j = 0; j < Form::kPieces; ++j) {
-            Wgmma(pieces[j], weights + 2 * i,
-                  tokens + 2 * i + j * kPieceTokens * kPanelRowBytes / 16,
-                  true);
-          }
-        }
-        WgmmaCommit();
-        weights += plan.panel_bytes() / 16;
-        tokens += plan.panel_bytes() / 16;
-      } while (++panel < plan.panels);
-      WgmmaWait<0>();
-      PinRegisters(sums);
-      if (plan.multicast) {
-        if (lane < 2) BarrierArriveAtPeer(ring.Empty(at), lane);
-      } else if (lane == 0) {
-        BarrierArrive(ring.Empty(at));
+      if (kMostPanels >= 4 && plan.panels == 4) {
+        MultiplyStage<Form, 4>(sums, weights, tokens, plan.tile_rows);
+      } else if (kMostPanels >= 2 && plan.panels == 2) {
+        MultiplyStage<Form, 2>(sums, weights, tokens, plan.tile_rows);
+      } else {
+        MultiplyStage<Form, 1>(sums, weights, tokens, plan.tile_rows);
       }
+      if (threadIdx.x % kWarpSize == 0) BarrierArrive(ring.Empty(at));
       at.Advance(plan.stages);
     }
-    epilogue.Finish(sums);
+#pragma unroll
+    for (int chain = 1; chain < Form::kChains; ++chain) {
+#pragma unroll
+      for (int i = 0; i < Form::kTokens / 2; ++i) sums[0][i] += sums[chain][i];
+    }
+    epilogue.Finish(sums[0]);
   }
-}
-
-__device__ __forceinline__ void SyncCluster() {
-  ClusterArrive();
-  ClusterWait();
 }
 
 template <typename Form, typename Epilogue>
@@ -223,32 +207,34 @@ __global__ void __launch_bounds__(Form::kThreads, 1)
                  const __grid_constant__ typename Epilogue::Args args) {
   extern __shared__ __align__(kTileAlignment) char shared[];
   const MatmulPlan& plan = problem.plan;
-  auto* exchange = reinterpret_cast<float*>(shared + plan.ring_bytes());
+  auto* parts = reinterpret_cast<float*>(shared + plan.ring_bytes());
+  const Exchange exchange{parts, SharedAddress(parts) + plan.exchange_bytes()};
   const Ring ring{.base = SharedAddress(shared),
-                  .barriers = SharedAddress(exchange) + plan.exchange_bytes(),
-                  .stage_bytes = plan.panels * plan.panel_bytes()};
+                  .barriers = exchange.barrier + 8,
+                  .weight_bytes = plan.panels * plan.tile_rows * kPanelRowBytes,
+                  .token_bytes = plan.panels * Form::kTokens * kPanelRowBytes};
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   const int multipliers = 4 * plan.warpgroups();
 
-  if (plan.early_successor) AllowNextKernel();
+  AllowNextKernel();
   if (warp == multipliers) PrefetchTensorMap(problem.weight);
   if (const RingPosition at{.stage = static_cast<int>(threadIdx.x)};
       at.stage < plan.stages) {
+    if (at.stage == 0) BarrierInit(exchange.barrier, 1);
     BarrierInit(ring.Full(at), 2);
-    BarrierInit(ring.Empty(at), multipliers << problem.pairing());
+    BarrierInit(ring.Empty(at), multipliers);
     FenceBarrierInit();
   }
-  if (Epilogue::kSyncsCluster || plan.multicast) {
-    SyncCluster();
+  if constexpr (Epilogue::kInCluster) {
+    ClusterArrive();
+    ClusterWait();
   } else {
     __syncthreads();
   }
 
-  // A block that multicasts must outlive its peer's signals to it.
   if (warp < multipliers) {
     if constexpr (Form::kLends) GrowRegisters<160>();
     Multiply<Form, Epilogue>(problem, args, ring, warp / 4, exchange);
-    if (plan.multicast) SyncCluster();
   } else {
     if constexpr (Form::kLends) ShrinkRegisters<32>();
     if (warp == multipliers) {
@@ -256,24 +242,34 @@ __global__ void __launch_bounds__(Form::kThreads, 1)
     } else if (warp == multipliers + 1) {
       if (ElectOne()) LoadTokens(problem, ring);
     }
-    __syncwarp();
-    if (Epilogue::kSyncsCluster || plan.multicast) SyncCluster();
   }
 }
 
 // Sees the weight as groups of two times eight rows. In a gated weight these
 // are eight of the gate and the same eight of up, so that one thread gets both.
-CUtensorMap MapWeight(CudaDevice& device, const Matrix& weight, int tile_rows,
-                      bool gated) {
+CUtensorMap MapWeight(CudaDevice& device, const Matrix& weight,
+                      const MatmulPlan& plan, bool gated) {
   const int64_t row = weight.stride;
   return MapTensor(
       device, weight.data,
-      {{.size = weight.cols, .tile = kTileCols},
+      {{.size = kTileCols, .tile = kTileCols},
        {.size = 8, .stride = row, .tile = 8},
        {.size = 2, .stride = (gated ? weight.rows / 2 : 8) * row, .tile = 2},
        {.size = weight.rows / kWarpRows,
         .stride = (gated ? 8 : kWarpRows) * row,
-        .tile = tile_rows / kWarpRows}});
+        .tile = plan.tile_rows / kWarpRows},
+       {.size = weight.cols / kTileCols,
+        .stride = kTileCols,
+        .tile = plan.panels}});
+}
+
+CUtensorMap MapTokens(CudaDevice& device, const Matrix& x,
+                      const MatmulPlan& plan) {
+  return MapTensor(
+      device, x.data,
+      {{.size = kTileCols, .tile = kTileCols},
+       {.size = x.rows, .stride = x.stride, .tile = plan.tile_tokens},
+       {.size = x.cols / kTileCols, .stride = kTileCols, .tile = plan.panels}});
 }
 
 // Returns the kernel, and its threads that do not multiply.
@@ -281,7 +277,7 @@ template <typename Epilogue, size_t kIndex = 0>
 auto KernelFor(const MatmulPlan& plan) {
   constexpr int kTokens = kTokenTiles[kIndex];
   constexpr int kMost =
-      Epilogue::kSyncsCluster ? kMaxFusedHeadTokens : kTokenTiles.back();
+      Epilogue::kInCluster ? kMaxFusedHeadTokens : kTokenTiles.back();
   if constexpr (kTokens < kMost) {
     if (plan.tile_tokens > kTokens)
       return KernelFor<Epilogue, kIndex + 1>(plan);
@@ -293,8 +289,7 @@ auto KernelFor(const MatmulPlan& plan) {
     }
   }
   using Usual =
-      Form<kTokens,
-           (kTokens > kMaxTileRows || Epilogue::kSyncsCluster) ? 2 : 3>;
+      Form<kTokens, (kTokens > kMaxTileRows || Epilogue::kInCluster) ? 2 : 3>;
   return std::pair(&MatmulKernel<Usual, Epilogue>, Usual::kLoaderThreads);
 }
 
@@ -302,24 +297,22 @@ template <typename Epilogue>
 void LaunchMatmul(CudaDevice& device, const MatmulPlan& plan, const Matrix& x,
                   const Matrix& weight, bool gated,
                   const typename Epilogue::Args& args) {
-  const int pair = plan.multicast ? 2 : 1;
-  Problem problem{.weight = MapWeight(device, weight, plan.tile_rows, gated),
-                  .x = MapMatrix(device, x, plan.tile_tokens / pair),
+  Problem problem{.weight = MapWeight(device, weight, plan, gated),
+                  .x = MapTokens(device, x, plan),
                   .plan = plan,
                   .steps = CeilDiv(x.cols, plan.panels * kTileCols),
-                  .row_tiles = CeilDiv(weight.rows, plan.tile_rows * pair),
+                  .row_tiles = CeilDiv(weight.rows, plan.tile_rows),
                   .token_tiles = CeilDiv(x.rows, plan.tile_tokens)};
   problem.tiles = problem.row_tiles * problem.token_tiles * plan.splits;
   // The fewest blocks that need no more rounds, so that all end together.
   const int rounds =
-      plan.fuse_heads ? 1
-                      : CeilDiv(problem.tiles, device.traits().num_sms / pair);
+      plan.fuse_heads ? 1 : CeilDiv(problem.tiles, device.traits().num_sms);
   const auto [kernel, loader_threads] = KernelFor<Epilogue>(plan);
   Launch(device, "Matmul", kernel,
-         {.grid = dim3(CeilDiv(problem.tiles, rounds) * pair),
+         {.grid = dim3(CeilDiv(problem.tiles, rounds)),
           .block = dim3(plan.warpgroups() * kWarpgroupSize + loader_threads),
           .shared_bytes = plan.shared_bytes(),
-          .cluster = dim3(plan.fuse_heads ? plan.splits : pair)},
+          .cluster = dim3(plan.fuse_heads ? plan.splits : 1)},
          problem, args);
 }
 

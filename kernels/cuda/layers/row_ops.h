@@ -30,6 +30,8 @@ void ApplyGate(CudaDevice& device, const Addends& gate_up,
 void NormalizeRows(CudaDevice& device, const Addends& branch,
                    const AddRmsNormArgs& args);
 
+void RotateInPlace(CudaDevice& device, const RotateArgs& args);
+
 // Reads `qkv` in place of `args.qkv`.
 void RotateAndStoreHeads(CudaDevice& device, const Addends& qkv,
                          const QkNormRopeStoreArgs& args);

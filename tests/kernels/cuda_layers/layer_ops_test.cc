@@ -90,8 +90,8 @@ TEST_P(LayerOpsTest, ProjectsToFloatsWithoutRounding) {
 TEST_P(LayerOpsTest, ProjectsWithEachFusion) {
   ExpectMatch(kTwoRoundings, [](LayerOps& ops, Operands& make, int rows) {
     SingleRank alone;
-    for (const int depth : {200, 576}) {
-      const bool bias = depth == 200;
+    for (const int depth : {200, 320, 576}) {
+      const bool bias = depth != 576;
       const Matrix x = make.Input(rows, depth);
       ops.Project(x, make.Weights(208, depth, bias), make.Output(rows, 208));
       const Linear square = make.Weights(depth, depth, bias);
@@ -106,9 +106,9 @@ TEST_P(LayerOpsTest, ProjectsWithEachFusion) {
 
 TEST_P(LayerOpsTest, ProjectsHeads) {
   ExpectMatch(kTwoRoundings, [](LayerOps& ops, Operands& make, int rows) {
-    const Matrix x = make.Input(rows, 264);
+    const Matrix x = make.Input(rows, 320);
     for (const HeadLayout& layout : kLayouts) {
-      const Linear linear = make.Weights(layout.cols(), 264, !layout.norm);
+      const Linear linear = make.Weights(layout.cols(), 320, !layout.norm);
       ops.ProjectQkv(x, linear,
                      make.Heads(make.Scratch(rows, layout.cols()), layout));
     }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "kernels/cuda/layers/cuda_layer_ops.h"
 #include "kernels/cuda/layers/matmul_plan.h"
@@ -14,8 +15,8 @@
 namespace quire::cuda {
 namespace {
 
-// Not a whole number of panels.
-constexpr int kDepth = 584;
+// An odd number of panels.
+constexpr int kDepth = 576;
 
 class MatmulTest : public CudaTest {
  protected:
@@ -70,16 +71,18 @@ TEST_F(MatmulTest, EveryTileSize) {
   }
 }
 
-TEST_F(MatmulTest, SplitsPanelsAndPrefetch) {
-  for (const int splits : {1, 2, 3, 5}) {
-    EXPECT_TRUE(ProductsMatch({.tile_tokens = 16,
-                               .tile_rows = 48,
-                               .splits = splits,
-                               .panels = 2,
-                               .stages = 2,
-                               .prefetch_stages = 2,
-                               .early_successor = true},
-                              21, 208));
+TEST_F(MatmulTest, SplitsAndPanels) {
+  for (const int tile_tokens : {8, 32, 64, 128}) {
+    for (const auto& [splits, panels] :
+         {std::pair{1, 4}, {2, 2}, {3, 4}, {5, 2}}) {
+      EXPECT_TRUE(
+          ProductsMatch({.tile_tokens = tile_tokens,
+                         .tile_rows = 48,
+                         .splits = splits,
+                         .panels = std::min(panels, MostPanels(tile_tokens)),
+                         .stages = 2},
+                        21, 208));
+    }
   }
 }
 
@@ -88,22 +91,10 @@ TEST_F(MatmulTest, SeveralRoundsAndBands) {
       ProductsMatch({.tile_tokens = 8, .tile_rows = 16, .stages = 3}, 85, 464));
 }
 
-TEST_F(MatmulTest, Multicast) {
-  for (const int tile_tokens : {16, 96, 256}) {
-    const bool small = tile_tokens == 16;
-    EXPECT_TRUE(ProductsMatch({.tile_tokens = tile_tokens,
-                               .tile_rows = small ? 16 : 128,
-                               .splits = small ? 2 : 1,
-                               .stages = 3,
-                               .multicast = true},
-                              261, 336));
-  }
-}
-
 TEST_F(MatmulTest, HeadsFinishedInACluster) {
   for (const int head_dim : {64, 128}) {
-    for (const int tokens : {1, 13, 32, 61}) {
-      for (const int splits : {1, 2, 4, 8}) {
+    for (const int tokens : {1, 13, 23, 32}) {
+      for (const int splits : {2, 4, 8}) {
         const HeadLayout layout{2, 1, head_dim, splits != 2, {.dim = head_dim}};
         const MatmulPlan plan{
             .tile_tokens = *std::ranges::lower_bound(kTokenTiles, tokens),

@@ -29,6 +29,10 @@ T Get(Json json, T otherwise) {
   return json.get(value) == simdjson::SUCCESS ? value : otherwise;
 }
 
+Json Found(const simdjson::dom::element& value) {
+  return simdjson::dom::element(value);
+}
+
 std::string_view Text(Json json) { return Get<std::string_view>(json, {}); }
 
 bool IsAbsent(Json json) {
@@ -41,7 +45,7 @@ std::vector<Json> Items(Json json) {
   if (!json.is_array()) return items;
   const simdjson::dom::array array = json.get_array().value_unsafe();
   items.reserve(array.size());
-  for (simdjson::dom::element item : array) items.emplace_back(std::move(item));
+  for (const auto item : array) items.push_back(Found(item));
   return items;
 }
 
@@ -290,7 +294,7 @@ absl::Status ReadModel(Json json, BpeSpec& model) {
   }
   model.vocabulary.reserve(vocabulary.size());
   for (auto [spelling, value] : vocabulary) {
-    QUIRE_ASSIGN_OR_RETURN(const int32_t id, ReadId(std::move(value)));
+    QUIRE_ASSIGN_OR_RETURN(const int32_t id, ReadId(Found(value)));
     model.vocabulary.emplace_back(spelling, id);
   }
   return ReadMerges(json["merges"], model);
@@ -327,7 +331,7 @@ absl::Status ReadAddedTokens(Json root, Json config, TokenizerSpec& spec) {
     return std::pair(entry.key.size(), entry.key);
   });
   for (auto [id, token] : by_id) {
-    QUIRE_RETURN_IF_ERROR(ReadAddedToken(std::move(token), spec));
+    QUIRE_RETURN_IF_ERROR(ReadAddedToken(Found(token), spec));
   }
   return absl::OkStatus();
 }

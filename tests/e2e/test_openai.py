@@ -44,7 +44,8 @@ def test_a_batch_matches_transformers(client, expected):
 
 
 def test_a_completion_stream_adds_up_to_the_whole_reply(client):
-    asked = {"model": "tiny", "prompt": ["def f(", "class A"], "n": 2, "seed": 1, "echo": True, "logprobs": 2}
+    prompts = ["def f(", "class A"]
+    asked = {"model": "tiny", "prompt": prompts, "n": 2, "seed": 1, "echo": True, "logprobs": 2}
     asked |= {"stop": ["\n\n"], "max_tokens": 24}
     whole = client.completions.create(**asked)
     *chunks, last = client.completions.create(**asked, stream=True, stream_options={"include_usage": True})
@@ -52,7 +53,7 @@ def test_a_completion_stream_adds_up_to_the_whole_reply(client):
     assert last.usage.total_tokens == whole.usage.total_tokens
     for choice in whole.choices:
         parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
-        assert choice.text.startswith(asked["prompt"][choice.index // 2])
+        assert choice.text.startswith(prompts[choice.index // 2])
         assert "".join(part.text for part in parts) == choice.text
         assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [choice.finish_reason]
         for name, values in choice.logprobs:

@@ -102,7 +102,7 @@ def test_calls_and_reasoning_over_grpc(server):
 
 def test_both_protocols_render_a_history_alike(server):
     call = {"name": "weather", "arguments": '{"city": "Oslo"}'}
-    history = [
+    history: list[dict] = [
         {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "type": "function", "function": call}]},
         {"role": "tool", "tool_call_id": "1", "content": "rain"},
     ]

@@ -37,11 +37,21 @@ class Server:
             values = re.findall(rf"^{name}(?:{{.*}})? (\S+)$", reply.read().decode(), re.MULTILINE)
         return sum(map(float, values))
 
+    @contextlib.contextmanager
+    def device_times(self) -> Iterator[dict[str, float]]:
+        """Fills in the seconds that the device spent in steps, and between them with work to do."""
+        names = {kind: f"quire:device_{kind}_total" for kind in ("busy_seconds", "idle_seconds")}
+        before = {kind: self.metric(name) for kind, name in names.items()}
+        times: dict[str, float] = {}
+        yield times
+        times.update((kind, round(self.metric(name) - before[kind], 4)) for kind, name in names.items())
+
     def bench(self, arguments: str) -> None:
         command = [str(QUIRE), "bench", "--url", self.url, "--json", *arguments.split()]
-        figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        with self.device_times() as times:
+            figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
         figures.pop("workload", None)
-        self.report(arguments, **figures)
+        self.report(arguments, **figures, **times)
 
     def complete(self, prompt: list[int], count: int) -> None:
         body = json.dumps({"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}).encode()
@@ -119,10 +129,12 @@ def trained_drafter(_shapes: Path) -> None:
     prompts = [sample["prompt_ids"] for sample in json.loads((TINY / "expected.json").read_text())["greedy"]]
 
     def one_client(server: Server, workload: str) -> None:
-        start = time.perf_counter()
-        for prompt in prompts * 8:
-            server.complete(prompt, 96)
-        server.report(workload, tokens_per_s=round(len(prompts) * 8 * 96 / (time.perf_counter() - start)))
+        with server.device_times() as times:
+            start = time.perf_counter()
+            for prompt in prompts * 8:
+                server.complete(prompt, 96)
+            seconds = time.perf_counter() - start
+        server.report(workload, tokens_per_s=round(len(prompts) * 8 * 96 / seconds), **times)
 
     for count, adaptive in ((3, False), (7, False), (15, False), (15, True)):
         label = "tiny, adaptive" if adaptive else f"tiny, {count} drafts"

@@ -143,6 +143,7 @@ constexpr std::string_view kCommonKeys =
     " rope_type type rope_theta partial_rotary_factor finetuned"
     " original_max_position_embeddings mrope_section mrope_interleaved ";
 
+// Some published configs have attn_factor, which transformers and vLLM ignore.
 constexpr std::array<RopeKind, 5> kKinds = {{
     {"default", Unscaled, ""},
     {"linear", Linear, " factor "},
@@ -150,7 +151,7 @@ constexpr std::array<RopeKind, 5> kKinds = {{
     {"llama3", Llama3, " factor low_freq_factor high_freq_factor "},
     {"yarn", Yarn,
      " factor beta_fast beta_slow truncate attention_factor mscale"
-     " mscale_all_dim "},
+     " mscale_all_dim attn_factor "},
 }};
 
 void RefuseOtherKeys(const JsonField& settings, const RopeKind& kind) {

@@ -127,10 +127,12 @@ absl::Status PlanSpeculation(const ServeFlags& flags, const HubOptions& hub,
   if (method.empty()) method = drafter.name == "ngram" ? "ngram" : "dflash";
   options.max_drafts = read("num_speculative_tokens")
                            .Integer(1, kMaxDraftTokens, flags.spec_tokens);
+  options.ngram_min =
+      read("prompt_lookup_min").Integer(1, 64, options.ngram_min);
   options.ngram_max =
-      read("prompt_lookup_max").Integer(1, 64, options.ngram_max);
-  options.ngram_min = read("prompt_lookup_min")
-                          .Integer(1, options.ngram_max, options.ngram_min);
+      read("prompt_lookup_max")
+          .Integer(options.ngram_min, 64,
+                   std::max(options.ngram_min, options.ngram_max));
   plan.adaptive_drafts = read("enable_adaptive_verification").Bool(true);
   for (const std::string& key : unread) config[key].Fail("is not implemented");
   if (method != "ngram" && method != "dflash")

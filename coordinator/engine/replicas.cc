@@ -107,7 +107,8 @@ absl::Status Replicas::OnStepResult(int group, int64_t epoch,
   const double idle_seconds = replica.rested ? 0 : result.idle_seconds;
   QUIRE_ASSIGN_OR_RETURN(AppliedStep step,
                          replica.scheduler->Apply(std::move(result)));
-  replica.drafts.Observe(step.summary, device_seconds);
+  // Steps too short to hide the round trip cost more than their device time.
+  replica.drafts.Observe(step.summary, device_seconds + idle_seconds);
   ++stats.steps;
   stats.device_seconds += device_seconds;
   stats.idle_seconds += idle_seconds;

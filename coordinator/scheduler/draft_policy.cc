@@ -73,8 +73,15 @@ void DraftPolicy::Observe(const StepSummary& step, double seconds) {
   const int32_t load_class = LoadClass(step.num_decoding);
   Load& load = loads_[load_class];
   load.seconds.resize(lengths_.size());
+  load.has_run.resize(lengths_.size());
+  // The first run of a shape captures its graph and loads its kernels.
+  if (!load.has_run[index]) {
+    load.has_run[index] = true;
+    return;
+  }
   ObserveCost(load, index, seconds);
-  PostponeTrial(load_class, index, seconds);
+  PostponeTrial(load_class, index,
+                std::min(seconds, kOutlierFactor * load.seconds[index]));
 }
 
 size_t DraftPolicy::NumAllowed(int32_t max_length) const {

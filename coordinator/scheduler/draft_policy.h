@@ -34,8 +34,9 @@ class DraftPolicy {
   // The cost of a step at about one number of decoding rows.
   struct Load {
     std::vector<double> seconds;  // For each of `lengths_`; 0 if never timed.
-    size_t last = 0;              // Index of the length last timed,
-    int32_t repeats = 0;          // and how often in a row.
+    std::vector<bool> has_run;
+    size_t last = 0;      // Index of the length last timed,
+    int32_t repeats = 0;  // and how often in a row.
   };
 
   size_t NumAllowed(int32_t max_length) const;

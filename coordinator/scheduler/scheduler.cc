@@ -203,6 +203,10 @@ void Scheduler::Advance(Entry& entry, int32_t computed) {
   for (int32_t& i = tenancy.num_published; i < computed / options_.block_size;
        ++i) {
     pool_.Publish(tenancy.blocks[i], sequence.keys.keys()[i]);
+    // The head of the queue may now share a block that it had to wait for.
+    if (computed <= tenancy.prefill_end && !waiting_.empty()) {
+      waiting_.begin()->second->blocks_wanted = 0;
+    }
   }
 }
 

@@ -47,11 +47,9 @@ void StepRunner::AddInputs(const StepLayout& layout, Uploads& uploads) {
 absl::Status StepRunner::Run(const StepLayout& layout,
                              Communicator& communicator) {
   if (layout.rows.empty()) return absl::OkStatus();
-  Graph* graph = nullptr;
   if (layout.graphed) {
-    QUIRE_ASSIGN_OR_RETURN(graph, GraphFor(layout.shape, communicator));
-  }
-  if (graph != nullptr) {
+    QUIRE_ASSIGN_OR_RETURN(Graph* const graph,
+                           GraphFor(layout.shape, communicator));
     graph->Launch();
   } else {
     Compute(layout, communicator);
@@ -69,14 +67,20 @@ absl::Status StepRunner::Run(const StepLayout& layout,
 
 absl::StatusOr<Graph*> StepRunner::GraphFor(const StepShape& shape,
                                             Communicator& communicator) {
-  if (const auto found = graphs_.find(shape); found != graphs_.end()) {
-    return found->second.get();
+  if (!graphs_.contains(shape)) {
+    if (graphs_.size() >= kMaxGraphs) {
+      graphs_.erase(std::ranges::min_element(
+          graphs_, {},
+          [](const auto& entry) { return entry.second.last_use; }));
+    }
+    QUIRE_ASSIGN_OR_RETURN(auto graph, backend_->device().Capture([&] {
+      Compute({.shape = shape}, communicator);
+    }));
+    graphs_[shape].graph = std::move(graph);
   }
-  if (graphs_.size() >= kMaxGraphs) return nullptr;
-  QUIRE_ASSIGN_OR_RETURN(auto graph, backend_->device().Capture([&] {
-    Compute({.shape = shape}, communicator);
-  }));
-  return graphs_.emplace(shape, std::move(graph)).first->second.get();
+  CachedGraph& cached = graphs_.at(shape);
+  cached.last_use = ++graph_uses_;
+  return cached.graph.get();
 }
 
 void StepRunner::Compute(const StepLayout& layout, Communicator& communicator) {

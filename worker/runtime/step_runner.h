@@ -28,7 +28,7 @@ class StepRunner {
   // which is the same step on every rank.
   absl::Status Run(const StepLayout& layout, Communicator& communicator);
 
-  // Null once there are too many graphs to add another.
+  // May drop the graph that has gone unused for longest.
   absl::StatusOr<Graph*> GraphFor(const StepShape& shape,
                                   Communicator& communicator);
   void DropGraphs() { graphs_.clear(); }
@@ -54,7 +54,13 @@ class StepRunner {
   int32_t* token_loras_;
   int32_t* sample_loras_;
   StepOutputs outputs_;
-  std::map<StepShape, std::unique_ptr<Graph>> graphs_;
+
+  struct CachedGraph {
+    std::unique_ptr<Graph> graph;
+    int64_t last_use = 0;
+  };
+  std::map<StepShape, CachedGraph> graphs_;
+  int64_t graph_uses_ = 0;
 };
 
 }  // namespace quire

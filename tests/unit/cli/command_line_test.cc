@@ -263,6 +263,9 @@ TEST(ServePlanTest, ReadsSpeculationSettings) {
   EXPECT_EQ(ngram.method, SpeculationMethod::kNgram);
   EXPECT_EQ(ngram.max_drafts, 3);
   EXPECT_EQ(ngram.ngram_max, 2);
+  EXPECT_EQ(
+      speculation(R"(-sc {"method":"ngram","prompt_lookup_min":5})").ngram_max,
+      5);
 }
 
 TEST(ServePlanTest, RefusesWhatCannotRun) {

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <random>
 
@@ -49,8 +50,8 @@ class Bench {
     return tokens / ms;
   }
 
-  // The next step with drafts takes this much longer, once.
-  void Hiccup(double ms) { hiccup_ms_ = ms; }
+  // The next step of each length takes this much longer, once.
+  void Hiccup(double ms) { hiccup_ms_.fill(ms); }
 
  private:
   double Draw() { return std::uniform_real_distribution<>()(random_); }
@@ -73,8 +74,8 @@ class Bench {
       ms += machine_.drafter_share *
             std::max(machine_.weights_ms,
                      machine_.token_ms * step.num_decoding * (kMaxDrafts + 1));
-      ms += std::exchange(hiccup_ms_, 0);
     }
+    ms += std::exchange(hiccup_ms_[step.draft_length], 0);
     return ms * (1 + (machine_.noise * Draw()));
   }
 
@@ -83,7 +84,7 @@ class Bench {
   DraftPolicy policy_;
   std::mt19937 random_{1};
   std::deque<StepSummary> in_flight_;
-  double hiccup_ms_ = 0;
+  std::array<double, kMaxDrafts + 1> hiccup_ms_{};
 };
 
 double BestFixedRate(const Machine& machine, int32_t rows, double acceptance) {
@@ -155,7 +156,7 @@ TEST(DraftPolicyTest, NoticesThatTheTextHasBecomePredictable) {
   EXPECT_GT(bench.Run(1, 0.85, 1000), 0.9 * BestFixedRate(kGpu, 1, 0.85));
 }
 
-TEST(DraftPolicyTest, OneSlowStepDoesNotCondemnALength) {
+TEST(DraftPolicyTest, ASlowFirstRunDoesNotCondemnALength) {
   Bench bench(kGpu, kMaxDrafts, true);
   bench.Hiccup(500);
   bench.Run(1, 0.9, 50);

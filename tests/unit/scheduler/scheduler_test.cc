@@ -105,6 +105,15 @@ TEST_F(SchedulerTest, KeepsTwoStepsInFlightAndNoneBeyondTheLimit) {
   EXPECT_EQ(scheduler_->pool().num_held(), 0);
 }
 
+TEST_F(SchedulerTest, APromptIsAdmittedOnceThePrefixThatItSharesIsPublished) {
+  options_.max_model_len = 96;
+  options_.long_prefill_token_threshold = 8;
+  Start(/*num_blocks=*/24);
+  scheduler_->Add(Make(1, 60, 20, /*first=*/0));
+  scheduler_->Add(Make(2, 60, 1, /*first=*/0));
+  EXPECT_EQ(Drain(), (Ids{2, 1}));
+}
+
 TEST_F(SchedulerTest, DecodingComesBeforePrefillInOneBudget) {
   Start();
   scheduler_->Add(Make(1, 4, 10));

@@ -13,6 +13,7 @@
 
 #include "common/file.h"
 #include "common/status.h"
+#include "coordinator/api/grpc/heartbeat.h"
 #include "coordinator/api/grpc/services.h"
 
 namespace quire {
@@ -67,7 +68,10 @@ class Server final : public GrpcServer {
       builder.RegisterService(services_.emplace_back(make(*context_)).get());
     }
     server_ = builder.BuildAndStart();
-    if (server_ != nullptr && port_ != 0) return absl::OkStatus();
+    if (server_ != nullptr && port_ != 0) {
+      heartbeat_ = StartHeartbeat(server_->InProcessChannel({}));
+      return absl::OkStatus();
+    }
     return absl::UnavailableError(Concat(
         "cannot serve gRPC on ", AddressOf(options),
         ": the port is in use, or the address or the certificate is wrong"));
@@ -77,6 +81,7 @@ class Server final : public GrpcServer {
 
   void Stop() override {
     constexpr auto kGrace = std::chrono::seconds(2);
+    heartbeat_ = {};
     if (server_) server_->Shutdown(std::chrono::system_clock::now() + kGrace);
     server_.reset();
     context_.reset();
@@ -86,6 +91,7 @@ class Server final : public GrpcServer {
   std::unique_ptr<ServiceContext> context_;
   std::vector<std::unique_ptr<grpc::Service>> services_;
   std::unique_ptr<grpc::Server> server_;
+  std::jthread heartbeat_;
   int port_ = 0;
 };
 

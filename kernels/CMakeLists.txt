@@ -1,8 +1,6 @@
 quire_library(quire_kernels quire_common)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cpu/CMakeLists.txt)
-  add_subdirectory(cpu)
-endif()
+add_subdirectory(cpu)
 if(QUIRE_HAS_CUDA)
   add_subdirectory(cuda)
 endif()

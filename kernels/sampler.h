@@ -72,7 +72,7 @@ struct LogprobArgs {
 //     The token is the argmax of z + Gumbel noise (kernels/sampling_math.h)
 //     among those kept.
 // A tied argmax goes to the lowest id. The number of collectives depends on the
-// stages alone.
+// stages and the number of rows alone.
 class Sampler {
  public:
   virtual ~Sampler() = default;

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <cstdint>
 #include <cstdio>
-#include <cstdlib>
 #include <functional>
 #include <numeric>
 #include <random>
@@ -35,6 +34,8 @@ constexpr const char* kStandardArguments[] = {"64x1x2048",
                                               "1x1x32768",
                                               "1x1x131072",
                                               "1x1x131072+31x1x4096",
+                                              "64x1x1150",
+                                              "256x1x384",
                                               "32x16x1024",
                                               "32x256x256",
                                               "8x1024x1024",
@@ -46,7 +47,9 @@ constexpr const char* kStandardArguments[] = {"64x1x2048",
                                               "1x1x384",
                                               "1x1x640",
                                               "8x1x384",
-                                              "1x16x384"};
+                                              "1x16x128",
+                                              "1x16x384",
+                                              "1x16x640"};
 
 struct Options {
   int heads = 32;
@@ -69,10 +72,6 @@ absl::Status SetOption(const std::string& argument, Options& options) {
       {"heads", &options.heads},       {"kv_heads", &options.kv_heads},
       {"head_dim", &options.head_dim}, {"block_size", &options.block_size},
       {"form", &options.form},         {"neighbors", &options.neighbors}};
-  if (parts.first.starts_with("QA_")) {
-    setenv(parts.first.c_str(), parts.second.c_str(), 1);
-    return absl::OkStatus();
-  }
   for (const auto& [name, field] : fields) {
     if (parts.first == name && absl::SimpleAtoi(parts.second, field)) {
       return absl::OkStatus();

@@ -3,14 +3,12 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
-#include <cstdlib>
 #include <memory>
 #include <numbers>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
-#include "absl/strings/str_cat.h"
 #include "common/integer_math.h"
 #include "common/status.h"
 #include "kernels/cuda/attention/decode.h"
@@ -22,34 +20,31 @@ namespace attention {
 namespace {
 
 constexpr int kMinBlockSize = 16;
-constexpr int kMaxWorkersPerSm = 8;
+constexpr int kMaxWorkersPerSm = 4;
 
-int Knob(const char* name, int fallback) {
-  const char* text = std::getenv(name);
-  return text == nullptr ? fallback : std::atoi(text);
-}
+// Measured on Hopper. Results of up to eight rows are merged many at a time.
+constexpr float MergeCost(int rows) { return rows <= 8 ? rows / 48.0F : 0.6F; }
 
 absl::Status Validate(const AttentionSpec& spec) {
   if (spec.head_dim != 64 && spec.head_dim != 128 && spec.head_dim != 256) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("CUDA attention serves head_dim 64, 128 and 256, not ",
-                     spec.head_dim, "; use --device cpu for this model"));
+    return InvalidArgument(
+        "CUDA attention serves head_dim 64, 128 and 256, not ", spec.head_dim,
+        "; use --device cpu for this model");
   }
   if (spec.block_size < kMinBlockSize ||
       !std::has_single_bit(static_cast<unsigned>(spec.block_size))) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("on a GPU, --block-size must be a power of two from ",
-                     kMinBlockSize, " up, not ", spec.block_size));
+    return InvalidArgument(
+        "on a GPU, --block-size must be a power of two from ", kMinBlockSize,
+        " up, not ", spec.block_size);
   }
   if (spec.num_kv_heads <= 0 || spec.num_heads <= 0 ||
       spec.num_heads % spec.num_kv_heads != 0) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(spec.num_heads, " query heads cannot share ",
-                     spec.num_kv_heads, " KV heads evenly"));
+    return InvalidArgument(spec.num_heads, " query heads cannot share ",
+                           spec.num_kv_heads, " KV heads evenly");
   }
   if (!(spec.scale > 0)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the attention scale must be positive, not ", spec.scale));
+    return InvalidArgument("the attention scale must be positive, not ",
+                           spec.scale);
   }
   return absl::OkStatus();
 }
@@ -97,10 +92,10 @@ class CudaAttention final : public Attention {
   void Plan(const SlotTable& /*slots*/, const Batch& batch) override {
     if (batch.shape.num_sequences > spec_.max_sequences ||
         batch.shape.num_tokens > spec_.max_tokens) {
-      device_.Fail(absl::InternalError(absl::StrCat(
-          "attention was sized for ", spec_.max_sequences, " sequences and ",
-          spec_.max_tokens, " tokens, but given ", batch.shape.num_sequences,
-          " and ", batch.shape.num_tokens)));
+      device_.Fail(absl::InternalError(
+          Concat("attention was sized for ", spec_.max_sequences,
+                 " sequences and ", spec_.max_tokens, " tokens, but given ",
+                 batch.shape.num_sequences, " and ", batch.shape.num_tokens)));
       return;
     }
     const auto [decode, small_chunks, prefill] = Divide(batch);
@@ -130,7 +125,7 @@ class CudaAttention final : public Attention {
       if (plan.num_sequences > 0) RunDecode(device_, problem, plan);
     }
     if (prefill.num_sequences == 0) return;
-    if (device_.traits().hopper && spec_.head_dim <= 128 && variant_ >= 0) {
+    if (device_.traits().hopper && spec_.head_dim <= 128) {
       RunHopperPrefill(device_, problem, prefill);
     } else {
       RunPrefill(device_, problem, prefill);
@@ -162,14 +157,13 @@ class CudaAttention final : public Attention {
     Describe(plans.decode, batch.spans, shape.num_short_sequences,
              shape.max_short_query);
     // Small chunks cannot fill the GPU unless their contexts are split.
-    if (spec_.form == AttentionForm::kAuto && small_chunks_ &&
-        max_tiles * spec_.num_kv_heads * 3 < device_.traits().num_sms) {
+    if (spec_.form == AttentionForm::kAuto &&
+        max_tiles * spec_.num_kv_heads * 6 < device_.traits().num_sms) {
       Describe(plans.small_chunks, long_spans, num_long, shape.max_long_query);
     } else {
       plans.prefill.spans = long_spans;
       plans.prefill.num_sequences = num_long;
       plans.prefill.max_tiles = max_tiles;
-      plans.prefill.variant = variant_;
     }
     return plans;
   }
@@ -178,36 +172,27 @@ class CudaAttention final : public Attention {
                 int max_query) const {
     const int num_sms = device_.traits().num_sms;
     const int rows = max_query * geometry_.group;
-    const int few_rows = MinUnitRows(spec_.head_dim);
-    const bool split = spec_.form == AttentionForm::kSplit;
-    plan.spans = spans;
-    plan.num_sequences = num_sequences;
-    plan.unit_rows = rows <= few_rows || narrow_ ? few_rows : kMaxUnitRows;
-    const int num_units =
-        num_sequences * spec_.num_kv_heads * CeilDiv(rows, plan.unit_rows);
+    const int narrow = NarrowRows(spec_.head_dim);
+    const int num_narrow_units =
+        num_sequences * spec_.num_kv_heads * CeilDiv(rows, narrow);
+    const bool wide = rows > narrow && num_narrow_units > num_sms;
     // A second worker on each SM hides latency, but leaves no room for the next
     // kernel to start early.
-    const bool busy = num_units * (rows > few_rows ? 4 : 1) >= num_sms;
-    plan.num_workers = num_sms * (workers_per_sm_ ? workers_per_sm_
-                                  : busy          ? 2
-                                                  : 1);
+    const bool busy = rows > narrow || num_narrow_units >= num_sms / 2;
+    const bool two_waves = !wide && num_narrow_units >= 2 * num_sms;
+    plan.spans = spans;
+    plan.num_sequences = num_sequences;
+    plan.unit_rows = wide ? WideRows(spec_.head_dim) : narrow;
+    plan.num_resident = num_sms * (busy ? 2 : 1);
+    plan.num_workers = plan.num_resident * (two_waves ? 2 : 1);
     plan.form = spec_.form;
-    plan.min_run = split ? 1 : min_run_;
-    plan.merge_cost =
-        split ? 0 : std::min(rows, plan.unit_rows) * merge_cost_ / 6400.0F;
-    plan.evict_first = evict_first_ && rows <= plan.unit_rows;
+    plan.merge_cost = spec_.form == AttentionForm::kSplit ? 0 : MergeCost(rows);
+    plan.evict_first = rows <= plan.unit_rows;
   }
 
   CudaDevice& device_;
   const AttentionSpec spec_;
   const Geometry geometry_;
-  const int workers_per_sm_ = Knob("QA_WORKERS", 0);
-  const int min_run_ = Knob("QA_MIN_RUN", 1);
-  const int merge_cost_ = Knob("QA_MERGE", 70);
-  const bool evict_first_ = Knob("QA_EVICT", 1) != 0;
-  const bool narrow_ = Knob("QA_NARROW", 0) != 0;
-  const bool small_chunks_ = Knob("QA_SMALL", 1) != 0;
-  const int variant_ = Knob("QA_VARIANT", 0);
   std::vector<Buffer> scratch_;
   Plans blank_;  // With their memory, but no sequences.
 };

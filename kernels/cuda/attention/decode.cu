@@ -105,12 +105,7 @@ class Worker {
         began_unit = true;
       }
       SyncReaders();
-      if (fetching_.remaining > 0) {
-        const Slab slab = NextSlab();
-        Tile::template Fetch<kSlabKeys>(problem_, StageAddress(stage),
-                                        warp_ * kSlabKeys, slab.cache_row,
-                                        slab.num_valid, policy_);
-      }
+      if (fetching_.remaining > 0) Refill(stage);
       CommitCopies();
     }
   }
@@ -160,6 +155,13 @@ class Worker {
                                             KeyRange rows, int num_valid) {
     Tile::FetchSome(problem_, StageAddress(stage), warp_ * kSlabKeys, cache_row,
                     rows, num_valid, policy_);
+  }
+
+  __device__ __forceinline__ void Refill(int stage) {
+    const Slab slab = NextSlab();
+    Tile::template Fetch<kSlabKeys>(problem_, StageAddress(stage),
+                                    warp_ * kSlabKeys, slab.cache_row,
+                                    slab.num_valid, policy_);
   }
 
   // Fills every stage. Only the queries and their own keys have to wait for the
@@ -275,13 +277,14 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
 template <int kDim>
 void LaunchDecode(CudaDevice& device, const Problem& problem,
                   const DecodePlan& plan) {
-  Launch(device, "DecodeAttention",
-         plan.unit_rows == kMaxUnitRows ? DecodeKernel<kDim, kMaxUnitRows>
-                                        : DecodeKernel<kDim, MinUnitRows(kDim)>,
-         {.grid = plan.num_workers,
-          .block = kDecodeThreads,
-          .shared_bytes = sizeof(typename Worker<kDim, kMaxUnitRows>::Shared)},
-         problem, plan);
+  Launch(
+      device, "DecodeAttention",
+      plan.unit_rows == kMaxUnitRows ? DecodeKernel<kDim, WideRows(kDim)>
+                                     : DecodeKernel<kDim, NarrowRows(kDim)>,
+      {.grid = plan.num_workers,
+       .block = kDecodeThreads,
+       .shared_bytes = sizeof(typename Worker<kDim, WideRows(kDim)>::Shared)},
+      problem, plan);
 }
 
 }  // namespace

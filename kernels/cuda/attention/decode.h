@@ -21,7 +21,11 @@ namespace quire::cuda::attention {
 inline constexpr int kMaxUnitRows = 64;
 
 constexpr int DecodeTileKeys(int head_dim) { return head_dim > 128 ? 32 : 64; }
-constexpr int MinUnitRows(int head_dim) { return head_dim > 128 ? 32 : 16; }
+// Narrow units have the lower latency, and wide ones read keys less often.
+constexpr int NarrowRows(int head_dim) { return head_dim > 128 ? 32 : 16; }
+constexpr int WideRows(int head_dim) {
+  return head_dim > 128 ? 32 : kMaxUnitRows;
+}
 
 // Tiles are aligned in the sequence, so a window's first tile is not tile 0.
 struct SequenceTiles {
@@ -57,10 +61,11 @@ struct alignas(16) Letter {
 struct DecodePlan {
   const SequenceSpan* spans = nullptr;
   int num_sequences = 0;
-  int unit_rows = 0;  // MinUnitRows() or kMaxUnitRows.
+  int unit_rows = 0;  // NarrowRows() or WideRows().
   int num_workers = 0;
+  // Those that the GPU holds at once. The rest get work only if there is much.
+  int num_resident = 0;
   AttentionForm form = AttentionForm::kAuto;
-  int min_run = 0;
   // The time to merge one worker's result, over the time to process a tile.
   float merge_cost = 0;
   bool evict_first = false;

@@ -33,7 +33,6 @@ __device__ __forceinline__ void FinishInRegisters(const Problem& problem,
                                                   const UnitPart& part,
                                                   WarpAttention<kDim>& warp) {
   constexpr int kLetters = kDim / 8;  // For each thread; rows alternate.
-  constexpr int kBatch = std::min(kLetters, kDim > 128 ? 4 : 16);
   const int first_row = part.first_row + threadIdx.x / kWarpSize * kWarpRows;
   if (first_row >= problem.geometry.NumRows(part.span)) return;
   Letter* boxes = part.mailbox + threadIdx.x;
@@ -53,31 +52,29 @@ __device__ __forceinline__ void FinishInRegisters(const Problem& problem,
   }
   for (int sender = 0; sender < part.num_senders; ++sender) {
     boxes += kLetters * kDecodeThreads;
+    Partial others[kLetters][1];
+    Collect<0, kDecodeThreads>(boxes, 1, kLetters, others);
     float own_weights[2];
     float weights[2];
 #pragma unroll
-    for (int first = 0; first < kLetters; first += kBatch) {
-      Partial others[kBatch][1];
-      Collect<0, kDecodeThreads>(boxes + first * kDecodeThreads, 1, kBatch,
-                                 others);
+    for (int half = 0; half < 2; ++half) {
+      const float top = fmaxf(peak[half], others[half][0].peak);
+      own_weights[half] = Exp2(peak[half] - top);
+      weights[half] = Exp2(others[half][0].peak - top);
+      peak[half] = top;
+      // Four lanes share a row's sum.
+      warp.softmax.sum[half] =
+          warp.softmax.sum[half] * own_weights[half] + weights[half] / 4;
+    }
+    ScaleRows(warp.out, own_weights);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const Partial& other = others[i][0];
-        if (first + i < 2) {
-          const float top = fmaxf(peak[i], other.peak);
-          own_weights[i] = Exp2(peak[i] - top);
-          weights[i] = Exp2(other.peak - top);
-          peak[i] = top;
-          // Four lanes share a row's sum.
-          warp.softmax.sum[i] =
-              warp.softmax.sum[i] * own_weights[i] + weights[i] / 4;
-        }
-        float* out = values(first + i);
-        out[0] = out[0] * own_weights[i % 2] + other.out.x * weights[i % 2];
-        out[1] = out[1] * own_weights[i % 2] + other.out.y * weights[i % 2];
-        out[4] = out[4] * own_weights[i % 2] + other.out.z * weights[i % 2];
-        out[5] = out[5] * own_weights[i % 2] + other.out.w * weights[i % 2];
-      }
+    for (int i = 0; i < kLetters; ++i) {
+      const float4& other = others[i][0].out;
+      float* out = values(i);
+      out[0] += other.x * weights[i % 2];
+      out[1] += other.y * weights[i % 2];
+      out[4] += other.z * weights[i % 2];
+      out[5] += other.w * weights[i % 2];
     }
   }
   warp.Store(problem, part.span, part.kv_head, first_row);

@@ -71,7 +71,8 @@ struct DecodePlanner {
   // Cuts a unit into even pieces of at most `limit` tiles, or longer ones if
   // merging so many would cost more than it saves.
   __device__ int PieceLength(int num_tiles, int limit) const {
-    const int cheapest = static_cast<int>(sqrtf(num_tiles * plan.merge_cost));
+    const int cheapest =
+        static_cast<int>(ceilf(sqrtf(num_tiles * plan.merge_cost)));
     return CeilDiv(num_tiles, CeilDiv(num_tiles, max(limit, cheapest)));
   }
 
@@ -119,14 +120,21 @@ __global__ void __launch_bounds__(kThreads)
   WaitForEarlierKernels();
   const DecodePlan& plan = planner.plan;
   const int total = planner.ScanTiles();
-  const int share = CeilDiv(total, plan.num_workers);
-  // A worker that stays within one unit ends sooner, which is worth a slightly
-  // uneven division.
-  const int limit = plan.form == AttentionForm::kSinglePass
-                        ? total
-                        : max(share + (share + 6) / 8, plan.min_run);
-  const int num_pieces = planner.ScanPieces(limit);
-  const bool by_piece = num_pieces <= plan.num_workers;
+  // A second wave of workers evens out the SMs' speeds, if runs stay this long.
+  constexpr int kLongRun = 22;
+  const int active = total >= kLongRun * plan.num_workers ? plan.num_workers
+                                                          : plan.num_resident;
+  const int share = CeilDiv(total, active);
+  int limit =
+      plan.form == AttentionForm::kSinglePass ? total : share + share / 24;
+  int num_pieces = planner.ScanPieces(limit);
+  if (num_pieces > active && plan.form != AttentionForm::kSinglePass) {
+    // A worker that stays within one unit ends sooner, which is worth a
+    // slightly uneven division.
+    limit = share + (share + 6) / 8;
+    num_pieces = planner.ScanPieces(limit);
+  }
+  const bool by_piece = num_pieces <= active;
   if (!by_piece) planner.ScanTiles();
   for (int worker = threadIdx.x; worker < plan.num_workers;
        worker += kThreads) {

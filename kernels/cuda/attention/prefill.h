@@ -29,7 +29,6 @@ struct PrefillPlan {
   RowTile* unsorted = nullptr;  // [max_tiles]
   int32_t* costs = nullptr;     // [max_tiles]
   int32_t* starts = nullptr;    // [sequences]
-  int variant = 0;
 };
 
 void PlanPrefill(CudaDevice& device, const Geometry& geometry,

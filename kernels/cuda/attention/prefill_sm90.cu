@@ -2,8 +2,8 @@
 //
 // One warp copies pages of keys with TMA, and another pages of values. Two
 // warpgroups have 64 rows each. A step starts the scores of one tile of keys
-// and the output of the tile before, and takes the softmax while the second
-// product runs. The warpgroups take turns on the tensor cores. Steps run on
+// and the output of the tile before, and then takes the
+// softmax. The warpgroups take turns on the tensor cores. Steps run on
 // from one piece of work into the next, so the pipeline drains only at the very
 // end.
 
@@ -69,7 +69,7 @@ struct Ring {
   RingPosition at;
 };
 
-template <int kDim, int kVariant>
+template <int kDim>
 struct Layout {
   using KeyRing = Ring<kDim, kDim == 64 ? 4 : 2>;
   using ValueRing = Ring<kDim, kDim == 64 ? 4 : 3>;
@@ -294,19 +294,19 @@ class RowBuffer {
   uint4* chunks_;
 };
 
-template <int kDim, int kVariant>
+template <int kDim>
 class MathWarp {
  public:
-  using Shared = Layout<kDim, kVariant>;
+  using Shared = Layout<kDim>;
 
   __device__ MathWarp(const Arguments& args, uint4* memory, int warp)
       : args_(args),
         warp_row_(warp * kWarpRows),
         keys_(Shared::Keys(SharedAddress(memory))),
         values_(Shared::Values(SharedAddress(memory))),
-        query_rows_(memory + Shared::kQueries / sizeof(uint4) +
+        query_rows_(memory + Shared::kQueries / kChunkBytes +
                     warp_row_ * kDim / kChunkElements),
-        out_rows_(memory + Shared::kOut / sizeof(uint4) +
+        out_rows_(memory + Shared::kOut / kChunkBytes +
                   warp_row_ * kDim / kChunkElements) {}
 
   __device__ __forceinline__ void Run() {
@@ -424,9 +424,6 @@ class MathWarp {
   }
 
   __device__ __forceinline__ void FinishOutput() {
-    // Passes at once. Its loop keeps ptxas from lifting the wait above the
-    // softmax.
-    if ((kVariant & 4) != 0) values_.Acquire();
     WgmmaWait<0>();
     PinRegisters(out_);
     values_.Release();
@@ -457,10 +454,10 @@ class MathWarp {
   float out_[kDim / 2];
 };
 
-template <int kDim, int kVariant>
+template <int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
     HopperPrefillKernel(const __grid_constant__ Arguments args) {
-  using Shared = Layout<kDim, kVariant>;
+  using Shared = Layout<kDim>;
   extern __shared__ __align__(kTileAlignment) uint4 memory[];
   const uint32_t base = SharedAddress(memory);
   if (threadIdx.x == 0) {
@@ -485,18 +482,17 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   } else {
     GrowRegisters<240>();
-    MathWarp<kDim, kVariant> math(args, memory,
-                                  warp - kWarpgroupSize / kWarpSize);
+    MathWarp<kDim> math(args, memory, warp - kWarpgroupSize / kWarpSize);
     math.Run();
   }
 }
 
-template <int kDim, int kVariant>
+template <int kDim>
 void LaunchHopperPrefill(CudaDevice& device, const Arguments& args) {
-  Launch(device, "HopperPrefillAttention", HopperPrefillKernel<kDim, kVariant>,
+  Launch(device, "HopperPrefillAttention", HopperPrefillKernel<kDim>,
          {.grid = std::min(args.num_pieces, device.traits().num_sms),
           .block = kThreads,
-          .shared_bytes = Layout<kDim, kVariant>::kBytes},
+          .shared_bytes = Layout<kDim>::kBytes},
          args);
 }
 
@@ -521,9 +517,8 @@ void RunHopperPrefill(CudaDevice& device, const Problem& problem,
       .heads_inverse = (uint64_t{1} << 32) / geometry.num_kv_heads + 1,
       .num_pieces = plan.max_tiles * geometry.num_kv_heads,
       .page_keys = page_keys};
-  if (geometry.head_dim == 64) return LaunchHopperPrefill<64, 0>(device, args);
-  if (plan.variant == 4) return LaunchHopperPrefill<128, 4>(device, args);
-  LaunchHopperPrefill<128, 0>(device, args);
+  if (geometry.head_dim == 64) return LaunchHopperPrefill<64>(device, args);
+  LaunchHopperPrefill<128>(device, args);
 }
 
 }  // namespace quire::cuda::attention

@@ -11,15 +11,23 @@
 
 namespace quire::cuda::attention {
 
+inline constexpr int kPanelChunks = 8;
+
+// A dot product may take its channels in any order. This one lets a lane read
+// whole chunks of queries and keys, with no bank conflicts.
+__device__ __forceinline__ int LaneChunk(int step) {
+  return step / 2 * kPanelChunks + Lane() % 4 * 2 + step % 2;
+}
+
 // kKeys keys and their values, as rows of 16-byte chunks.
 template <int kDim, int kKeys>
 struct KvTile {
   static constexpr int kRowChunks = kDim / kChunkElements;
 
-  // Free of bank conflicts both for one chunk of eight rows (values) and for
-  // four chunks of two rows (keys).
-  static constexpr int At(int row, int chunk) {
-    return row * kRowChunks + (chunk ^ ((row & 1) << 2 | (row >> 1 & 3)));
+  // Panels of swizzled 128-byte rows.
+  static constexpr int At(unsigned row, unsigned chunk) {
+    return (chunk / kPanelChunks * kKeys + row) * kPanelChunks +
+           (chunk ^ row) % kPanelChunks;
   }
 
   // Starts to copy a chunk of keys and one of values to the tile at `address`.
@@ -46,7 +54,7 @@ struct KvTile {
     for (int i = 0; i < kRows * kRowChunks; i += kWarpSize) {
       const int row = first_row + i / kRowChunks % 8 + Lane() / kRowChunks;
       Copy(problem, address,
-           At(row, Lane() % kRowChunks) + i / kRowChunks / 8 * 8 * kRowChunks,
+           At(row, Lane() % kRowChunks) + i / kRowChunks / 8 * 8 * kPanelChunks,
            source + i * kChunkElements, /*valid=*/true, policy...);
     }
   }
@@ -115,14 +123,12 @@ class WarpAttention {
       const int row = first_row + LaneRow(half);
       live_[half] = row < geometry.NumRows(span);
       sources_[half] =
-          problem.queries + Lane() % 4 * kChunkElements +
+          problem.queries + LaneChunk(0) * kChunkElements +
           geometry.RowOffset(span, kv_head, row, problem.query_stride);
     }
     mask_ = RowMask(geometry, span, first_row);
   }
 
-  // A dot product may take its channels in any order, so each lane reads whole
-  // chunks of both queries and keys.
   __device__ __forceinline__ void LoadQueries() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -130,7 +136,8 @@ class WarpAttention {
       for (int i = 0; i < kDim / 32; ++i) {
         uint4 chunk = {};
         if (live_[half]) {
-          chunk = reinterpret_cast<const uint4*>(sources_[half])[4 * i];
+          chunk = reinterpret_cast<const uint4*>(
+              sources_[half])[LaneChunk(i) - LaneChunk(0)];
         }
         queries_[8 * i + half] = chunk.x;
         queries_[8 * i + half + 2] = chunk.y;
@@ -151,16 +158,16 @@ class WarpAttention {
                                          int first_row, int first_key,
                                          float scale) {
     using Tile = KvTile<kDim, kKeys>;
-    const uint4* keys = tile.keys + first_row * Tile::kRowChunks;
-    const uint4* values = tile.values + first_row * Tile::kRowChunks;
+    const uint4* keys = tile.keys + first_row * kPanelChunks;
+    const uint4* values = tile.values + first_row * kPanelChunks;
     float scores[kCount / 2];
     Clear(scores);
 #pragma unroll
     for (int i = 0; i < kDim / 32; ++i) {
 #pragma unroll
       for (int key = 0; key < kCount; key += 8) {
-        const uint4 chunk = keys[key * Tile::kRowChunks +
-                                 Tile::At(Lane() / 4, 4 * i + Lane() % 4)];
+        const uint4 chunk =
+            keys[key * kPanelChunks + Tile::At(Lane() / 4, LaneChunk(i))];
         Mma(&scores[key / 2], &queries_[8 * i], chunk.x, chunk.y);
         Mma(&scores[key / 2], &queries_[8 * i + 4], chunk.z, chunk.w);
       }
@@ -175,7 +182,7 @@ class WarpAttention {
 #pragma unroll
       for (int i = 0; i < kDim / 16; ++i) {
         const uint4 parts =
-            LoadTransposed(&values[key * Tile::kRowChunks +
+            LoadTransposed(&values[key * kPanelChunks +
                                    Tile::At(Lane() % 16, 2 * i + Lane() / 16)]);
         Mma(&out[8 * i], &weights[key / 4], parts.x, parts.y);
         Mma(&out[8 * i + 4], &weights[key / 4], parts.z, parts.w);

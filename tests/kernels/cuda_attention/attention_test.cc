@@ -81,6 +81,12 @@ TEST_P(AttentionTest, DecodesFewDrafts) {
   CheckEverySpec({{4, 700}, {4, 66, 1}});
 }
 
+TEST_P(AttentionTest, DecodesDraftsInWideUnits) {
+  Sizes sizes = {{32, 1500}, {32, 200, 19}};
+  for (int i = 0; i < 20; ++i) sizes.push_back({16, i * 29});
+  for (const int spec : {0, 2, 5, 8, 9}) Check({kSpecs[spec], sizes});
+}
+
 TEST_P(AttentionTest, DecodesManyUnevenSequences) {
   std::mt19937 random(1);
   for (const auto& [spec, num_tokens] :
@@ -125,6 +131,12 @@ TEST_P(AttentionTest, HugeContextMatchesFloat32) {
   const AttentionSpec spec{4, 1, 128, 64};
   Check({spec, {{1, 5}, {1, 131072}, {1, 300}}});
   Check({spec, {{40, 131071}}});
+}
+
+TEST_P(AttentionTest, HugeBatchRunsInTwoWaves) {
+  Sizes sizes;
+  for (int i = 0; i < 140; ++i) sizes.push_back({1, i % 9 * 700});
+  Check({{4, 2, 64, 64}, sizes});
 }
 
 TEST_P(AttentionTest, HugePoolIsReadAtItsTop) {

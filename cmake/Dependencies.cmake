@@ -17,6 +17,7 @@ find_package(CURL MODULE REQUIRED)
 find_package(OpenSSL MODULE REQUIRED)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-0.1)
 
 if(QUIRE_HAS_CUDA)
   find_package(CUDAToolkit REQUIRED)

@@ -1,4 +1,3 @@
-pkg_check_modules(yaml REQUIRED IMPORTED_TARGET yaml-0.1)
 quire_library(quire_cli quire_hub CLI11::CLI11 PkgConfig::yaml)
 # These run once, and take far longer to optimise than to run.
 set_source_files_properties(command_line.cc structured_arguments.cc PROPERTIES COMPILE_OPTIONS -O0)

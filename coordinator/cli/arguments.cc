@@ -13,7 +13,7 @@
 namespace quire {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 7>
+constexpr std::array<std::pair<std::string_view, std::string_view>, 8>
     kAbbreviations = {{
         {"-tp", "--tensor-parallel-size"},
         {"-dp", "--data-parallel-size"},
@@ -22,6 +22,7 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 7>
         {"-sc", "--speculative-config"},
         {"-cc", "--compilation-config"},
         {"-O", "--optimization-level"},
+        {"--device-memory-utilization", "--gpu-memory-utilization"},
     }};
 
 // Negative numbers and text such as "- item" or "---" are values.

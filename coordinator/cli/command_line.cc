@@ -155,7 +155,7 @@ void DefineModelFlags(Flags& flags, ServeFlags& serve) {
   flags.Object("--hf-overrides", serve.hf_overrides,
                "Replaces keys of config.json");
   flags.Choice("--load-format", serve.load_format,
-               {"auto", "safetensors", "dummy"},
+               {"auto", "safetensors", "fastsafetensors", "dummy"},
                "dummy makes up random weights");
   flags.Choice("--dtype", serve.dtype,
                {"auto", "bfloat16", "float32", "float", "half", "float16"},
@@ -289,7 +289,7 @@ void DefineServerFlags(Flags& flags, ServeFlags& serve) {
   flags.Number("--send-timeout", http.send_timeout_seconds, 0.001, kMaxSeconds,
                "Seconds before a client that reads nothing is dropped (60)");
   flags.Number("--shutdown-timeout", serve.shutdown_timeout, 0, kMaxSeconds,
-               "Seconds for requests to finish after SIGTERM (25)");
+               "Seconds for requests to finish after SIGTERM (30)");
 }
 
 void DefineServe(Flags flags, ServeFlags& serve) {

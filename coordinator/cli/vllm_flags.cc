@@ -41,7 +41,8 @@ constexpr std::array kGroups = std::to_array<Group>({
      "this is always on"},
     {Kind::kSwitch,
      "disable-log-requests enable-log-requests enable-log-outputs "
-     "disable-log-stats "
+     "disable-log-stats enable-log-deltas enable-mfu-metrics "
+     "enable-server-load-tracking "
      "disable-uvicorn-access-log log-error-stack use-tqdm-on-load",
      kLogging},
     {Kind::kValue,
@@ -66,6 +67,13 @@ constexpr std::array kGroups = std::to_array<Group>({
     {Kind::kList, "cudagraph-capture-sizes", kInternal},
     {Kind::kList, "ignore-patterns",
      "Quire downloads only the files that it reads"},
+    {Kind::kValue, "otlp-traces-endpoint", "Quire exports no traces"},
+    {Kind::kValue, "root-path", "Quire's replies hold no links to itself"},
+    {Kind::kValue, "master-addr master-port data-parallel-size-local",
+     "all workers run on this machine"},
+    {Kind::kValue, "max-loras max-lora-rank max-cpu-loras", "LoRA is off"},
+    {Kind::kSwitch, "allow-credentials",
+     "browsers must send the API key as a header"},
     {Kind::kValue, "seed", "a request's own seed fixes its draws"},
     {Kind::kValue, "max-logprobs", "the limit is 20"},
     {Kind::kSwitch, "language-model-only skip-mm-profiling", kTextOnly},
@@ -74,7 +82,7 @@ constexpr std::array kGroups = std::to_array<Group>({
      "allowed-local-media-path",
      kTextOnly},
     {Kind::kRestriction, "kv-cache-dtype", "a quantized KV cache",
-     "auto bfloat16"},
+     "auto bfloat16 float16"},
     {Kind::kRestriction, "quantization", "quantization", "None"},
     {Kind::kRestriction, "pipeline-parallel-size", "pipeline parallelism", "1"},
     {Kind::kRestriction,
@@ -83,8 +91,8 @@ constexpr std::array kGroups = std::to_array<Group>({
     {Kind::kRestriction, "nnodes", "serving from several machines", "1"},
     {Kind::kRestriction, "node-rank", "serving from several machines", "0"},
     {Kind::kRestriction, "cpu-offload-gb", "offloading", "0 0.0"},
-    {Kind::kRestriction, "runner task", "any task but generation",
-     "auto generate"},
+    {Kind::kRestriction, "runner task convert", "any task but generation",
+     "auto generate none"},
     {Kind::kRestriction, "tokenizer-mode config-format",
      "any format but Hugging Face's", "auto hf"},
     {Kind::kRestriction, "tokenizer tokenizer-revision",
@@ -93,8 +101,17 @@ constexpr std::array kGroups = std::to_array<Group>({
      "raw_logprobs"},
     {Kind::kRestriction, "response-role", "any role but assistant",
      "assistant"},
-    {Kind::kRestriction, "lora-modules max-loras max-lora-rank max-cpu-loras",
-     "LoRA"},
+    {Kind::kRestriction, "lora-modules", "LoRA"},
+    {Kind::kRestriction, "kv-events-config", "publishing KV events"},
+    {Kind::kRestriction, "kv-transfer-config", "KV transfer"},
+    {Kind::kRestriction, "kv-cache-memory-bytes",
+     "sizing the pool in bytes, unlike --num-gpu-blocks-override,"},
+    {Kind::kRestriction, "ssl-ca-certs ssl-cert-reqs",
+     "checking clients' certificates", "0"},
+    {Kind::kFeature,
+     "enable-force-include-usage return-tokens-as-token-ids "
+     "exclude-tools-when-tool-choice-none",
+     "changing this for every request"},
     {Kind::kFeature, "enable-lora", "LoRA"},
     {Kind::kFeature, "enable-sleep-mode", "sleep mode"},
     {Kind::kFeature, "disable-sliding-window",
@@ -105,6 +122,15 @@ constexpr std::array kGroups = std::to_array<Group>({
 bool HasWord(std::string_view list, std::string_view word) {
   return !word.empty() && Concat(" ", list, " ").find(Concat(" ", word, " ")) !=
                               std::string::npos;
+}
+
+bool RepeatsTheModel(const Argument& tokenizer,
+                     const std::vector<Argument>& arguments) {
+  return tokenizer.flag == "--tokenizer" && !tokenizer.values.empty() &&
+         std::ranges::any_of(arguments, [&](const Argument& other) {
+           return (other.flag.empty() || other.flag == "--model") &&
+                  std::ranges::count(other.values, tokenizer.values[0]) > 0;
+         });
 }
 
 // Leaves only the words that were not the flag's own. Returns the notice.
@@ -140,6 +166,7 @@ absl::StatusOr<std::string> Remove(const Group& group, bool negated,
 absl::Status RemoveVllmFlags(std::vector<Argument>& arguments,
                              std::vector<std::string>& notices) {
   for (Argument& argument : arguments) {
+    if (argument.flag == "-q") argument.flag = "--quantization";
     if (!argument.flag.starts_with("--")) continue;
     const bool negated = argument.flag.starts_with("--no-");
     const std::string name = argument.flag.substr(negated ? 5 : 2);
@@ -147,8 +174,12 @@ absl::Status RemoveVllmFlags(std::vector<Argument>& arguments,
       return HasWord(known.flags, name);
     });
     if (group == kGroups.end()) continue;
-    QUIRE_ASSIGN_OR_RETURN(std::string notice,
-                           Remove(*group, negated, argument));
+    constexpr Group kOwnTokenizer = {Kind::kValue, "tokenizer",
+                                     "it is the model's own"};
+    QUIRE_ASSIGN_OR_RETURN(
+        std::string notice,
+        Remove(RepeatsTheModel(argument, arguments) ? kOwnTokenizer : *group,
+               negated, argument));
     notices.push_back(std::move(notice));
   }
   return absl::OkStatus();

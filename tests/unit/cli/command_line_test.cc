@@ -60,7 +60,8 @@ TEST(CommandLineTest, TheModelMayStandAnywhere) {
   for (const char* flags :
        {"m --port 1", "--port 1 m", "--enforce-eager m", "--seed 1 m",
         "m --model other", "--served-model-name x --trust-remote-code m",
-        "--hf-overrides.a 1 m"}) {
+        "--hf-overrides.a 1 m", "m --tokenizer m", "--model m --tokenizer m",
+        "--max-loras 1 --convert none --device-memory-utilization 0.5 m"}) {
     EXPECT_EQ(Serve(flags).model, "m") << flags;
   }
 }
@@ -118,6 +119,9 @@ TEST(CommandLineTest, ErrorsNameTheFlag) {
       {"serve m --zzzzzzzz", "see `quire serve --help`"},
       {"serve m --port 70000", "--port: expected an integer from 0 to 65535"},
       {"serve m --port", "--port"},
+      {"serve m -q awq", "quantization is not implemented"},
+      {"serve m --tokenizer n", "outside the model's folder"},
+      {"serve m --kv-events-config {}", "KV events is not implemented"},
       {"serve m --max-model-len 0", "--max-model-len"},
       {"serve m --gpu-memory-utilization 90", "--gpu-memory-utilization"},
       {"serve m --gpu-memory-utilization nan", "--gpu-memory-utilization"},

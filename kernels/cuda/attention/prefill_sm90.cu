@@ -2,10 +2,9 @@
 //
 // One warp copies pages of keys with TMA, and another pages of values. Two
 // warpgroups have 64 rows each. A step starts the scores of one tile of keys
-// and the output of the tile before, and then takes the
-// softmax. The warpgroups take turns on the tensor cores. Steps run on
-// from one piece of work into the next, so the pipeline drains only at the very
-// end.
+// and the output of the tile before, and then takes the softmax while the other
+// warpgroup has the tensor cores. Steps run on from one piece of work into the
+// next, so the pipeline drains only at the very end.
 
 #include <algorithm>
 #include <cstdint>

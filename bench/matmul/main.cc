@@ -25,29 +25,32 @@ void Compare(CudaDevice& device, StepChain& chain, bool attend,
   const auto ours = OrDie(CreateLayerOps(device));
   const auto blas = OrDie(CreateLayerOps(
       device, [](const auto&, const auto&) { return std::nullopt; }));
-  std::printf("%s, in ms\n%6s | %30s | %s\n", chain.model().name, "",
-              "products alone",
-              attend ? "with norm, RoPE, attention and activation"
-                     : "with norm, RoPE and activation");
-  std::printf("%6s | %7s %7s %6s %7s | %7s %7s %6s %7s\n", "rows", "Quire",
-              "cuBLAS", "TB/s", "TFLOP/s", "Quire", "cuBLAS", "TB/s",
-              "TFLOP/s");
+  std::printf("%s\n%6s | %-30s | %-30s | %s\n", chain.model().name, "",
+              "products alone, ms",
+              attend ? "whole step, ms" : "step less attention, ms",
+              "one kernel, us");
+  const char* columns = "  Quire  cuBLAS   TB/s TFLOP/s";
+  std::printf("%6s | %s | %s | %7s %7s\n", "rows", columns, columns, "norm",
+              "RoPE");
   for (const int rows : row_counts) {
-    const int runs = rows <= StepChain::kMaxHeadTokens ? 5 : 1;
+    const int passes = rows < 4096 ? 8 : 6;
     const double bytes = 2.0 * chain.Parameters(rows);
     if (attend) chain.Attend(device, rows);
     std::printf("%6d", rows);
     for (const auto queue :
          {&StepChain::QueueProducts, &StepChain::QueueStep}) {
-      const auto time = [&](LayerOps& ops) {
-        return TimeGraph(device, runs, [&] { (chain.*queue)(ops, rows); });
-      };
-      const double seconds = time(*ours);
-      std::printf(" | %7.3f %7.3f %6.2f %7.0f", seconds * 1e3,
-                  time(*blas) * 1e3, bytes / seconds / 1e12,
-                  bytes * rows / seconds / 1e12);
+      const auto seconds = TimeGraphs(device, passes,
+                                      {[&] { (chain.*queue)(*ours, rows); },
+                                       [&] { (chain.*queue)(*blas, rows); }});
+      std::printf(" | %7.3f %7.3f %6.2f %7.0f", seconds[0] * 1e3,
+                  seconds[1] * 1e3, bytes / seconds[0] / 1e12,
+                  bytes * rows / seconds[0] / 1e12);
     }
-    std::printf("\n");
+    const auto seconds = TimeGraphs(device, 2,
+                                    {[&] { chain.QueueNorms(*ours, rows); },
+                                     [&] { chain.QueueRopes(*ours, rows); }});
+    const double scale = 1e6 / chain.model().layers;
+    std::printf(" | %7.1f %7.1f\n", seconds[0] * scale, seconds[1] * scale);
   }
 }
 

@@ -1,6 +1,5 @@
 #include "bench/matmul/step_chain.h"
 
-#include <algorithm>
 #include <cmath>
 #include <memory>
 #include <numeric>
@@ -138,23 +137,35 @@ Matrix StepChain::Product(Projection projection, int tokens) const {
   return products_[projection].Top(tokens);
 }
 
+Norm StepChain::NormWeights(Projection projection, int layer) const {
+  return {norm_weights_.Row<float>(layer * kNumProjections + projection),
+          1e-6F};
+}
+
+QkNormRopeStoreArgs StepChain::HeadArgs(int layer, int tokens) const {
+  return {.qkv = Product(kQkv, tokens),
+          .query_norm = NormWeights(kQkv, layer),
+          .key_norm = NormWeights(kQkv, layer),
+          .rope = {rope_table_.Row<float>(0), model_.head_dim},
+          .positions = counting_.data(),
+          .cache_indices = counting_.data(),
+          .queries = queries_.Top(tokens),
+          .cache = Cache(layer, tokens)};
+}
+
+AddRmsNormArgs StepChain::NormArgs(Projection projection, int layer,
+                                   int tokens) const {
+  return {Product(projection, tokens), residual_.Top(tokens),
+          NormWeights(projection, layer), normed_.Top(tokens)};
+}
+
 void StepChain::QueueOp(LayerOps& ops, Projection projection, int layer,
                         int tokens) const {
   const Matrix x = Input(projection, tokens);
   const Linear linear = Weight(projection, layer);
   const Matrix product = Product(projection, tokens);
-  const Norm norm{
-      norm_weights_.Row<float>(layer * kNumProjections + projection), 1e-6F};
   if (projection == kQkv) {
-    ops.ProjectQkv(x, linear,
-                   {.qkv = product,
-                    .query_norm = norm,
-                    .key_norm = norm,
-                    .rope = {rope_table_.Row<float>(0), model_.head_dim},
-                    .positions = counting_.data(),
-                    .cache_indices = counting_.data(),
-                    .queries = queries_.Top(tokens),
-                    .cache = Cache(layer, tokens)});
+    ops.ProjectQkv(x, linear, HeadArgs(layer, tokens));
     if (Attends(tokens)) {
       decoding_->attention->Run(decoding_->slots.table, decoding_->batch.batch,
                                 queries_.Top(tokens), Cache(layer, tokens),
@@ -167,9 +178,8 @@ void StepChain::QueueOp(LayerOps& ops, Projection projection, int layer,
     ops.Project(x, linear, product);
   } else {
     SingleRank alone;
-    ops.ProjectAddRmsNorm(
-        x, linear, alone,
-        {product, residual_.Top(tokens), norm, normed_.Top(tokens)});
+    ops.ProjectAddRmsNorm(x, linear, alone,
+                          NormArgs(projection, layer, tokens));
   }
 }
 
@@ -180,7 +190,7 @@ void StepChain::QueueLayers(LayerOps& ops, int layers, int tokens) const {
   ops.Embed({.tokens = counting_.data(),
              .table = weights_[kHead],
              .out = residual_.Top(tokens)});
-  ops.RmsNorm(residual_.Top(tokens), {norm_weights_.Row<float>(kHead), 1e-6F},
+  ops.RmsNorm(residual_.Top(tokens), NormWeights(kHead, 0),
               normed_.Top(tokens));
   for (int layer = 0; layer < layers; ++layer) {
     for (const Projection projection : {kQkv, kOutput, kGateUp, kDown}) {
@@ -204,21 +214,40 @@ void StepChain::QueueProducts(LayerOps& ops, int tokens) const {
   if (tokens <= kMaxHeadTokens) QueueOp(ops, kHead, 0, tokens);
 }
 
-double TimeGraph(Device& device, int runs,
-                 const std::function<void()>& queue_work) {
-  const std::unique_ptr<Graph> graph = OrDie(device.Capture(queue_work));
-  std::vector<std::unique_ptr<Event>> ends(runs + 1);
+void StepChain::QueueNorms(LayerOps& ops, int tokens) const {
+  for (int layer = 0; layer < model_.layers; ++layer)
+    ops.AddRmsNorm(NormArgs(kDown, layer, tokens));
+}
+
+void StepChain::QueueRopes(LayerOps& ops, int tokens) const {
+  for (int layer = 0; layer < model_.layers; ++layer)
+    ops.QkNormRopeStore(HeadArgs(layer, tokens));
+}
+
+std::vector<double> TimeGraphs(
+    Device& device, int passes,
+    const std::vector<std::function<void()>>& works) {
+  const int count = works.size();
+  std::vector<std::unique_ptr<Graph>> graphs(count);
+  for (int i = 0; i < count; ++i) graphs[i] = OrDie(device.Capture(works[i]));
+  const auto graph_at = [&](int turn) {
+    return turn / count % 2 == 0 ? turn % count : count - 1 - turn % count;
+  };
+  // The first pass warms up.
+  const int turns = (passes + 1) * count;
+  std::vector<std::unique_ptr<Event>> ends(turns);
   for (auto& end : ends) end = device.CreateEvent();
-  for (const auto& end : ends) {
-    graph->Launch();
-    end->Record();
+  for (int turn = 0; turn < turns; ++turn) {
+    graphs[graph_at(turn)]->Launch();
+    ends[turn]->Record();
   }
   OrDie(device.Synchronize());
-  std::vector<double> seconds(runs);
-  for (int i = 0; i < runs; ++i)
-    seconds[i] = ends[i + 1]->SecondsSince(*ends[i]);
-  std::ranges::sort(seconds);
-  return seconds[(runs - 1) / 2];
+  std::vector<double> seconds(count);
+  for (int turn = count; turn < turns; ++turn) {
+    seconds[graph_at(turn)] +=
+        ends[turn]->SecondsSince(*ends[turn - 1]) / passes;
+  }
+  return seconds;
 }
 
 }  // namespace quire::cuda

@@ -58,6 +58,10 @@ class StepChain {
   // A step's matrix products and nothing else.
   void QueueProducts(LayerOps& ops, int tokens) const;
 
+  // Each layer's norm or RoPE, without the product before it.
+  void QueueNorms(LayerOps& ops, int tokens) const;
+  void QueueRopes(LayerOps& ops, int tokens) const;
+
  private:
   struct Decoding {
     TestSlots slots;
@@ -67,6 +71,9 @@ class StepChain {
 
   bool Attends(int tokens) const;
   KvCache Cache(int layer, int tokens) const;
+  Norm NormWeights(Projection projection, int layer) const;
+  QkNormRopeStoreArgs HeadArgs(int layer, int tokens) const;
+  AddRmsNormArgs NormArgs(Projection projection, int layer, int tokens) const;
   Linear Weight(Projection projection, int layer) const;
   Matrix Input(Projection projection, int tokens) const;
   Matrix Product(Projection projection, int tokens) const;
@@ -87,9 +94,11 @@ class StepChain {
   std::unique_ptr<Decoding> decoding_;
 };
 
-// The median time of `runs` replays of a graph, after one to warm up.
-double TimeGraph(Device& device, int runs,
-                 const std::function<void()>& queue_work);
+// The mean seconds of a graph of each piece of work. The graphs take turns,
+// forwards and backwards, with no pause: a card at its power limit is slower
+// the less it has rested.
+std::vector<double> TimeGraphs(Device& device, int passes,
+                               const std::vector<std::function<void()>>& works);
 
 }  // namespace quire::cuda
 

@@ -32,43 +32,36 @@ Tuner::Tuner(CudaDevice& device, const StepChain& chain)
             return choices_[i];
           }))) {}
 
-double Tuner::Microseconds(Projection projection) {
-  if (projection == kHead || tokens_ > StepChain::kMaxHeadTokens) {
-    const int count = projection == kHead ? 1 : tokens_ >= 4096 ? 2 : 4;
-    return 1e6 / count * TimeGraph(device_, 3, [&] {
-             for (int layer = 0; layer < count; ++layer) {
-               chain_.QueueOp(*ops_, projection, layer, tokens_);
-             }
-           });
-  }
-  const int layers = chain_.model().hidden >= 4096 ? 4 : 8;
-  return 1e6 / layers * TimeGraph(device_, 2, [&] {
-           chain_.QueueLayers(*ops_, layers, tokens_);
-         });
-}
-
-// Goes through the choices both ways, since the clock drifts as the card warms.
 void Tuner::KeepBest(Projection projection,
                      const std::vector<Choice>& choices) {
   const int count = choices.size();
-  std::vector<double> times(count);
-  for (int turn = 0; turn < 2 * count; ++turn) {
-    const int index = std::min(turn, 2 * count - 1 - turn);
-    choices_[projection] = choices[index];
-    times[index] += Microseconds(projection) / 2;
+  const int layers = projection == kHead             ? 1
+                     : chain_.model().hidden >= 4096 ? 4
+                                                     : 8;
+  std::vector<std::function<void()>> works(count);
+  for (int i = 0; i < count; ++i) {
+    works[i] = [&, i] {
+      choices_[projection] = choices[i];
+      if (projection == kHead) {
+        chain_.QueueOp(*ops_, kHead, 0, tokens_);
+      } else {
+        chain_.QueueLayers(*ops_, layers, tokens_);
+      }
+    };
   }
+  const std::vector<double> times = TimeGraphs(device_, 6, works);
   const int best = std::ranges::min_element(times) - times.begin();
   choices_[projection] = choices[best];
   std::printf("  %-8s", kProjectionNames[projection]);
   for (int i = 0; i < count; ++i) {
-    std::printf(" %s %.1f%s |", Describe(choices[i]).c_str(), times[i],
-                i == best ? "*" : "");
+    std::printf(" %s %.1f%s |", Describe(choices[i]).c_str(),
+                times[i] * 1e6 / layers, i == best ? "*" : "");
   }
   std::printf("\n");
 }
 
 void Tuner::TuneTiles(Projection projection) {
-  const size_t count = tokens_ <= StepChain::kMaxHeadTokens ? 7 : 4;
+  const size_t count = tokens_ <= StepChain::kMaxHeadTokens ? 7 : 5;
   const auto plans =
       RankPlans(chain_.Shape(projection, tokens_), device_.traits());
   std::vector<Choice> choices(plans.begin(),
@@ -94,7 +87,7 @@ void Tuner::TuneRing(Projection projection) {
 void Tuner::Tune(int tokens) {
   tokens_ = tokens;
   const bool small = tokens <= StepChain::kMaxHeadTokens;
-  std::printf("%s, %d rows, in us\n", chain_.model().name, tokens);
+  std::printf("%s, %d rows, in us a layer\n", chain_.model().name, tokens);
   std::vector<Projection> projections = {kQkv, kOutput, kGateUp, kDown};
   if (small) projections.push_back(kHead);
   for (const Projection projection : projections) {
@@ -104,9 +97,9 @@ void Tuner::Tune(int tokens) {
   for (const Projection projection : projections) TuneTiles(projection);
   if (!small) return;
   for (const Projection projection : projections) TuneRing(projection);
-  const double step =
-      TimeGraph(device_, 3, [&] { chain_.QueueStep(*ops_, tokens); });
-  std::printf("  step with these: %.3f ms\n", 1e3 * step);
+  const auto step =
+      TimeGraphs(device_, 4, {[&] { chain_.QueueStep(*ops_, tokens); }});
+  std::printf("  step with these: %.3f ms\n", 1e3 * step[0]);
 }
 
 }  // namespace quire::cuda

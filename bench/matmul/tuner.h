@@ -10,9 +10,9 @@
 
 namespace quire::cuda {
 
-// Searches for plans that beat PlanMatmul's, one projection and one setting at
-// a time, and prints what it measures. Small steps are timed as whole layers,
-// since a plan changes how its neighbours overlap.
+// Times PlanMatmul's choice for each projection beside the runners-up and
+// cuBLAS. It times whole layers, since a plan changes how its neighbours
+// overlap.
 class Tuner {
  public:
   Tuner(CudaDevice& device, const StepChain& chain);
@@ -22,7 +22,6 @@ class Tuner {
  private:
   using Choice = std::optional<MatmulPlan>;
 
-  double Microseconds(Projection projection);
   void KeepBest(Projection projection, const std::vector<Choice>& choices);
   void TuneTiles(Projection projection);
   void TuneRing(Projection projection);

@@ -16,7 +16,7 @@ Matrix Operands::Random(DType dtype, int rows, int cols, float scale) {
   const DeviceMatrix matrix =
       RandomMatrix(device_, dtype, rows, cols, ++seed_, scale);
   buffers_.push_back(matrix.buffer);
-  return matrix;
+  return static_cast<const Matrix&>(matrix);
 }
 
 Matrix Operands::Watched(DType dtype, int rows, int cols) {

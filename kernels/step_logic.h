@@ -48,8 +48,9 @@ constexpr void PrepareToken(const SlotTable& slots, const Batch& batch,
     batch.tokens[at] = 0;
     batch.cache_indices[at] = kNone;
   }
-  const int32_t sample = index - (row.num_tokens - row.num_samples);
-  if (sample >= 0) {
+  const int32_t sample =
+      index - (mask_token != kNone ? 1 : row.num_tokens - row.num_samples);
+  if (sample >= 0 && sample < row.num_samples) {
     batch.sample_tokens[row.first_sample + sample] = at;
     batch.samples[row.first_sample + sample] =
         live ? SampleRow{row.slot, position + 1} : SampleRow{};

@@ -36,7 +36,8 @@ class StepOps {
   virtual ~StepOps() = default;
 
   // Derives the batch from the slots. With a `mask_token` other than kNone it
-  // is a draft block: each sequence's newest token, then masks.
+  // is a draft block: each sequence's newest token, then masks, of which the
+  // first are sampled.
   virtual void Prepare(const SlotTable& slots, const Batch& batch,
                        int32_t mask_token) = 0;
   // Accepts the drafts that equal what was sampled before them, appends one

@@ -1,6 +1,7 @@
 #ifndef QUIRE_WORKER_MODELS_MODEL_CONTEXT_H_
 #define QUIRE_WORKER_MODELS_MODEL_CONTEXT_H_
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -30,6 +31,13 @@ class ModelContext {
   int max_samples() const {
     return MaxSamplesPerStep(options_.max_num_seqs,
                              options_.speculation.max_drafts);
+  }
+
+  // A draft block keeps its full length however few of its drafts are verified:
+  // its rows see each other, and a drafter may fail on a shorter block.
+  int max_draft_tokens() const {
+    return std::min(options_.max_num_seqs, max_samples() / 2) *
+           (options_.speculation.max_drafts + 1);
   }
 
   // Equal settings get the same table, which covers the served length.

@@ -57,11 +57,12 @@ void Append(const StepRow& row, std::vector<BatchRow>& rows,
   }
 }
 
-void AppendRow(const StepRow& row, StepLayout& layout) {
+void AppendRow(const StepRow& row, const StepLimits& limits,
+               StepLayout& layout) {
   Append(row, layout.rows, layout.shape.target);
   if (row.num_samples > 1) {
-    Append({row.slot, row.num_tokens, row.num_samples - 1}, layout.draft_rows,
-           layout.shape.draft);
+    Append({row.slot, limits.max_drafts + 1, row.num_samples - 1},
+           layout.draft_rows, layout.shape.draft);
   }
 }
 
@@ -121,7 +122,7 @@ void PadForGraph(std::span<const StepRow> rows, const StepLimits& limits,
                                limits.max_sequences, limits.max_tokens / length,
                                limits.max_samples / length});
   while (std::ssize(layout.rows) < padded) {
-    AppendRow({kNone, length, length}, layout);
+    AppendRow({kNone, length, length}, limits, layout);
   }
 }
 
@@ -163,7 +164,7 @@ absl::StatusOr<StepLayout> LayOutStep(std::span<const StepRow> rows,
   for (const int index : order) {
     const StepRow& row = rows[index];
     HostSlot& slot = *slots.Find(row.slot);
-    AppendRow(row, layout);
+    AppendRow(row, limits, layout);
     if (row.num_samples > 0) {
       Include(slot.stages, layout.shape.stages);
       layout.logprobs = std::max(layout.logprobs, slot.logprobs);

@@ -28,10 +28,11 @@ StepRunner::StepRunner(ModelContext& context, const StepLimits& limits,
       sample_loras_(context.arena().NewArray<int32_t>(limits.max_samples)),
       outputs_(StepOutputs::OnDevice(context.arena(), limits)) {
   Arena& arena = context.arena();
+  const int tokens = std::max(limits.max_tokens, context.max_draft_tokens());
   arrays_ = {.spans = arena.NewArray<SequenceSpan>(limits.max_sequences),
-             .tokens = arena.NewArray<int32_t>(limits.max_tokens),
-             .positions = arena.NewArray<int32_t>(limits.max_tokens),
-             .cache_indices = arena.NewArray<int32_t>(limits.max_tokens),
+             .tokens = arena.NewArray<int32_t>(tokens),
+             .positions = arena.NewArray<int32_t>(tokens),
+             .cache_indices = arena.NewArray<int32_t>(tokens),
              .samples = arena.NewArray<SampleRow>(limits.max_samples),
              .sample_tokens = arena.NewArray<int32_t>(limits.max_samples)};
 }

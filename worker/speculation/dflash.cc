@@ -1,6 +1,5 @@
 #include "worker/speculation/dflash.h"
 
-#include <algorithm>
 #include <optional>
 #include <string>
 #include <utility>
@@ -165,10 +164,8 @@ absl::StatusOr<std::unique_ptr<Drafter>> LoadDFlash(ModelContext& context,
                          ReadDrafterConfig(folder, target.config));
   QUIRE_ASSIGN_OR_RETURN(WeightLoader loader,
                          WeightLoader::Open(context, folder));
-  const DecoderStack::Spec spec{
-      .max_tokens =
-          std::min(context.max_samples(), options.max_num_batched_tokens),
-      .causal = config.causal};
+  const DecoderStack::Spec spec{.max_tokens = context.max_draft_tokens(),
+                                .causal = config.causal};
   QUIRE_ASSIGN_OR_RETURN(
       DecoderStack stack,
       DecoderStack::Load(context, loader, config.model, spec));

@@ -27,8 +27,9 @@ class Drafter {
   virtual void AllocateCache(Arena& /*pool*/, int /*num_blocks*/) {}
 
   // Stores drafts in the slots. `pass.batch` is not yet prepared, and has a row
-  // of k + 1 tokens and k samples for each sequence that wants k drafts.
-  // `verifying_rows` are the same sequences' rows in the target's batch.
+  // of max_drafts + 1 tokens and k samples for each sequence that wants k
+  // drafts. `verifying_rows` are the same sequences' rows in the target's
+  // batch.
   virtual void Draft(const Pass& pass, const BatchRow* verifying_rows) = 0;
 
   // Observe follows every forward pass of the target, which has filled taps().

@@ -137,6 +137,18 @@ TEST_F(ExecutorTest, DFlashTakesItsAuthorsRounds) {
   }
 }
 
+TEST_F(ExecutorTest, FewerDraftsAreTheFirstOfTheSameBlock) {
+  Speculate(SpeculationMethod::kDFlash);
+  std::vector<int32_t> full = Integers(cases_[0]["dflash_rounds"]);
+  // The rounds agree until one is cut short.
+  full.erase(std::ranges::find_if(full, [](int size) { return size > 4; }),
+             full.end());
+  full.push_back(4);
+  std::vector<int32_t> rounds = ExpectGreedyOutput(cases_[0], 3);
+  rounds.resize(full.size());
+  EXPECT_EQ(rounds, full);
+}
+
 TEST_F(ExecutorTest, NgramDraftsSaveSteps) {
   Speculate(SpeculationMethod::kNgram);
   size_t steps = 0;

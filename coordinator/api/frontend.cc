@@ -61,6 +61,27 @@ bool HasSpecialMarkers(ReplyFormat format, const Tokenizer& tokenizer) {
           special("<tool_call>"));
 }
 
+// A request that even an empty queue would refuse is not worth retrying.
+absl::Status CheckFitsQueue(const ApiRequest& request, int64_t prompt_tokens,
+                            const EngineOptions& bounds) {
+  const int64_t choices = std::ssize(request.prompts) * request.n;
+  const int64_t max_choices = bounds.max_queued_requests;
+  if (max_choices > 0 && choices > max_choices) {
+    return InvalidArgument(
+        request.n > max_choices ? "n" : request.names.prompt,
+        ": the request has ", choices,
+        " choices (prompts times n), and --max-num-queued-reqs is ",
+        max_choices);
+  }
+  if (request.prompts.size() > 1 && bounds.max_queued_tokens > 0 &&
+      prompt_tokens > bounds.max_queued_tokens) {
+    return InvalidArgument(
+        request.names.prompt, ": the batch has ", prompt_tokens,
+        " tokens, and --max-num-queued-tokens is ", bounds.max_queued_tokens);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 Frontend::Frontend(FrontendOptions options, ModelConfig model)
@@ -210,6 +231,8 @@ absl::StatusOr<std::unique_ptr<GenerationReader>> Frontend::Generate(
     prompt_tokens += std::ssize(submissions.back().request.prompt);
   }
   QUIRE_RETURN_IF_ERROR(CheckPromptDetails(request, prompt_tokens));
+  QUIRE_RETURN_IF_ERROR(
+      CheckFitsQueue(request, prompt_tokens, engine().options()));
 
   auto generation = std::make_unique<GenerationReader>(
       engine(),
@@ -221,9 +244,7 @@ absl::StatusOr<std::unique_ptr<GenerationReader>> Frontend::Generate(
           .parallel_tool_calls = request.parallel_tool_calls,
           .include_reasoning = request.include_reasoning},
       std::move(wake));
-  const absl::Status submitted = generation->Submit(std::move(submissions));
-  if (absl::IsResourceExhausted(submitted)) metrics_->CountRejection();
-  QUIRE_RETURN_IF_ERROR(submitted);
+  QUIRE_RETURN_IF_ERROR(generation->Submit(std::move(submissions)));
   return generation;
 }
 

@@ -45,6 +45,10 @@ Buckets LengthBuckets(int32_t max_model_len) {
 // By the value of FinishReason.
 constexpr std::array kFinishLabels = {"error", "stop", "length", "abort"};
 
+// By the value of QueueBound.
+constexpr std::array kRejectionLabels = {"max_num_queued_reqs",
+                                         "max_num_queued_tokens"};
+
 prometheus::Labels With(prometheus::Labels labels, std::string name,
                         std::string value) {
   labels.emplace(std::move(name), std::move(value));
@@ -67,6 +71,7 @@ struct ReplicaSeries {
   prometheus::Histogram* decode;
   prometheus::Histogram* prompt_tokens;
   prometheus::Histogram* generation_tokens;
+  prometheus::Histogram* longest_choice;
   prometheus::Histogram* max_tokens;
   prometheus::Histogram* choices;
   prometheus::Histogram* step_tokens;
@@ -111,6 +116,9 @@ ReplicaSeries::ReplicaSeries(prometheus::Registry& registry,
       add("vllm:request_prompt_tokens", "Prompt tokens of a request.", lengths);
   generation_tokens = add("vllm:request_generation_tokens",
                           "Generated tokens of a request.", lengths);
+  longest_choice =
+      add("vllm:request_max_num_generation_tokens",
+          "Generated tokens of a prompt's longest choice.", lengths);
   max_tokens =
       add("vllm:request_params_max_tokens", "A request's max_tokens.", lengths);
   choices = add("vllm:request_params_n", "A request's n.", kChoiceCounts);
@@ -203,7 +211,7 @@ struct Metrics::State {
   SchedulerOptions scheduler;
   prometheus::Registry registry;
   std::vector<ReplicaSeries> replicas;
-  prometheus::Counter* rejections = nullptr;
+  std::array<prometheus::Counter*, kRejectionLabels.size()> rejections{};
 };
 
 Metrics::Metrics(const std::string& model_name,
@@ -216,12 +224,15 @@ Metrics::Metrics(const std::string& model_name,
         state_->registry, With(model, "engine", std::to_string(replica)),
         scheduler.max_model_len);
   }
-  state_->rejections =
-      &prometheus::BuildCounter()
-           .Name("quire:requests_rejected_total")
-           .Help("Requests refused because the queue was full.")
-           .Register(state_->registry)
-           .Add(model);
+  auto& family =
+      prometheus::BuildCounter()
+          .Name("vllm:admission_rejections_total")
+          .Help("Requests refused because the queue was full, by bound.")
+          .Register(state_->registry);
+  for (size_t i = 0; i < kRejectionLabels.size(); ++i) {
+    state_->rejections[i] =
+        &family.Add(With(model, "reason", kRejectionLabels[i]));
+  }
 }
 
 Metrics::~Metrics() = default;
@@ -258,11 +269,16 @@ void Metrics::OnFinished(int replica, const FinishedChoice& choice) {
   }
   series.prompt_tokens->Observe(choice.prompt_tokens);
   series.generation_tokens->Observe(choice.generation_tokens);
+  if (choice.longest_choice_tokens) {
+    series.longest_choice->Observe(*choice.longest_choice_tokens);
+  }
   series.max_tokens->Observe(choice.max_tokens);
   series.choices->Observe(choice.n);
 }
 
-void Metrics::CountRejection() { state_->rejections->Increment(); }
+void Metrics::OnRejected(QueueBound bound) {
+  state_->rejections.at(static_cast<size_t>(bound))->Increment();
+}
 
 std::string Metrics::Scrape(std::span<const ReplicaStats> replicas) const {
   std::vector<prometheus::MetricFamily> families = state_->registry.Collect();

@@ -25,9 +25,7 @@ class Metrics final : public EngineObserver {
   void OnFirstToken(int replica, double seconds_since_arrival) override;
   void OnNextTokens(int replica, double seconds_since_previous) override;
   void OnFinished(int replica, const FinishedChoice& choice) override;
-
-  // A request was refused because the queue was full.
-  void CountRejection();
+  void OnRejected(QueueBound bound) override;
 
   // The events so far and the totals in `replicas`, in the text format.
   std::string Scrape(std::span<const ReplicaStats> replicas) const;

@@ -67,14 +67,17 @@ absl::StatusOr<std::string> PromptEncoder::Render(
     const ChatPrompt& chat) const {
   ChatRenderOptions options{
       .tools = chat.tools.get(),
-      .kwargs = chat.kwargs ? chat.kwargs.get() : default_kwargs_.get(),
+      .kwargs = default_kwargs_.get(),
       .add_generation_prompt =
           chat.add_generation_prompt.value_or(!chat.continue_final_message),
       .continue_final_message = chat.continue_final_message};
   Json merged;
-  if (chat.kwargs && default_kwargs_) {
-    merged = *default_kwargs_;
-    merged.update(*chat.kwargs);
+  if (chat.kwargs) {
+    merged = default_kwargs_ ? *default_kwargs_ : Json::object();
+    for (const auto& [name, value] : chat.kwargs->items()) {
+      // As in vLLM, these two mean that the caller has no preference.
+      if (!value.is_null() && value != "auto") merged[name] = value;
+    }
     options.kwargs = &merged;
   }
   auto text = chat_template_->Render(*chat.messages, options);

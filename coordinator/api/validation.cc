@@ -149,6 +149,21 @@ int64_t ChooseMaxTokens(const ApiRequest& request,
   return std::min({wanted, cap, room});
 }
 
+// Keeps within kMaxOutputLogprobs. A default shrinks, as it does to fit the
+// context; the caller's own number is refused.
+absl::StatusOr<int64_t> FitLogprobs(const ApiRequest& request,
+                                    int64_t max_tokens) {
+  if (request.stream || !request.logprobs) return max_tokens;
+  const int64_t choices = std::ssize(request.prompts) * request.n;
+  const int64_t most = kMaxOutputLogprobs / (choices * (1 + *request.logprobs));
+  if (max_tokens <= most || !request.max_tokens)
+    return std::min(max_tokens, most);
+  return InvalidArgument(
+      request.names.max_tokens, ": must be at most ", most,
+      " here, since a reply that is not streamed holds at most ",
+      kMaxOutputLogprobs, " logprobs");
+}
+
 }  // namespace
 
 size_t MaxStopTokenIds(const GenerationDefaults& defaults) {
@@ -246,7 +261,9 @@ absl::Status ResolvePrompt(const ApiRequest& request,
   if (request.max_tokens > room && !request.max_tokens_may_shrink) {
     return overflow(names.max_tokens, *request.max_tokens);
   }
-  const int64_t max_tokens = ChooseMaxTokens(request, defaults, room);
+  QUIRE_ASSIGN_OR_RETURN(
+      const int64_t max_tokens,
+      FitLogprobs(request, ChooseMaxTokens(request, defaults, room)));
   QUIRE_RETURN_IF_ERROR(
       CheckRange("min_tokens", request.min_tokens, 0, max_tokens));
 

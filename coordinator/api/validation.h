@@ -21,6 +21,9 @@ namespace quire {
 // Token ids and logprobs with which one reply may describe its prompts. They
 // cost the caller nothing to multiply, and the server much to write.
 inline constexpr int64_t kMaxPromptDetails = int64_t{1} << 22;
+// Logprobs of output tokens and their alternatives in a reply that is not
+// streamed, which is held until it is whole.
+inline constexpr int64_t kMaxOutputLogprobs = int64_t{1} << 22;
 inline constexpr size_t kMaxStopStrings = 64;
 inline constexpr size_t kMaxStopStringBytes = 1024;
 inline constexpr size_t kMaxRequestIdBytes = 256;

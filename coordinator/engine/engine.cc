@@ -44,6 +44,7 @@ class EngineImpl final : public Engine {
     QUIRE_RETURN_IF_ERROR(Generation::Check(request, context_.options));
     const RequestHandle handle = next_handle_++;
     const int64_t prompt_tokens = std::ssize(request.prompt);
+    const int32_t num_choices = request.n;
     auto generation = std::make_unique<Generation>(
         context_, handle, std::move(request), std::move(sink));
     std::vector<Sequence> first;
@@ -51,9 +52,10 @@ class EngineImpl final : public Engine {
 
     // Held throughout, so that nothing can end a request that is half added.
     const std::scoped_lock lock(mutex_);
-    QUIRE_RETURN_IF_ERROR(CheckRoom(prompt_tokens));
+    QUIRE_RETURN_IF_ERROR(CheckRoom(num_choices, prompt_tokens));
     request_ids_.emplace(handle, generation->request().id);
     ++num_unfinished_;
+    queued_choices_ += num_choices;
     queued_tokens_ += prompt_tokens;
     events_.Push(Accepted{std::move(generation)});
     replicas_.Add(std::move(first));
@@ -104,6 +106,8 @@ class EngineImpl final : public Engine {
     return stats;
   }
 
+  const EngineOptions& options() const override { return context_.options; }
+
  private:
   struct TokenCounts {
     std::atomic<int64_t> prompt = 0;
@@ -111,24 +115,26 @@ class EngineImpl final : public Engine {
   };
 
   // Needs `mutex_`. A prompt longer than the bound still gets an empty queue.
-  absl::Status CheckRoom(int64_t prompt_tokens) const {
+  absl::Status CheckRoom(int32_t num_choices, int64_t prompt_tokens) const {
     if (draining_) return ShuttingDown();
     QUIRE_RETURN_IF_ERROR(Health());
-    const EngineOptions& options = context_.options;
-    if (options.max_queued_requests > 0 &&
-        std::ssize(request_ids_) >= options.max_queued_requests) {
-      return absl::ResourceExhaustedError(
-          Concat("the queue is full: --max-num-queued-reqs is ",
-                 options.max_queued_requests));
+    const int64_t max_choices = options().max_queued_requests;
+    if (max_choices > 0 && queued_choices_ + num_choices > max_choices) {
+      return Reject(QueueBound::kRequests, "--max-num-queued-reqs",
+                    max_choices);
     }
+    const int64_t max_tokens = options().max_queued_tokens;
     const int64_t queued = queued_tokens_;
-    if (options.max_queued_tokens > 0 && queued > 0 &&
-        queued + prompt_tokens > options.max_queued_tokens) {
-      return absl::ResourceExhaustedError(
-          Concat("the queue is full: --max-num-queued-tokens is ",
-                 options.max_queued_tokens));
+    if (max_tokens > 0 && queued > 0 && queued + prompt_tokens > max_tokens) {
+      return Reject(QueueBound::kTokens, "--max-num-queued-tokens", max_tokens);
     }
     return absl::OkStatus();
+  }
+
+  absl::Status Reject(QueueBound bound, const char* flag, int64_t limit) const {
+    if (context_.observer != nullptr) context_.observer->OnRejected(bound);
+    return absl::ResourceExhaustedError(
+        Concat("the queue is full: ", flag, " is ", limit));
   }
 
   // The rest runs on the output thread.
@@ -197,6 +203,7 @@ class EngineImpl final : public Engine {
     ChoiceOutput output =
         generation.Digest(std::move(update), step.replica, step.time);
     counts.generated += std::ssize(output.tokens);
+    if (!generation.IsOpen(output.index)) --queued_choices_;
     if (output.stop_string) replicas_.Cancel({id});
     generation.Deliver(std::move(output));
     if (!generation.has_open_choices()) Finish(generation, absl::OkStatus());
@@ -228,6 +235,7 @@ class EngineImpl final : public Engine {
         open.push_back(SequenceIdOf(handle, choice));
       }
     }
+    queued_choices_ -= std::ssize(open);
     if (!open.empty()) replicas_.Cancel(open);
     generation.Finish(status, std::chrono::steady_clock::now());
     generations_.erase(handle);
@@ -238,6 +246,7 @@ class EngineImpl final : public Engine {
   const GenerationContext context_;
   std::atomic<RequestHandle> next_handle_ = 1;
   std::atomic<bool> draining_ = false;
+  std::atomic<int64_t> queued_choices_ = 0;
   std::atomic<int64_t> queued_tokens_ = 0;
   std::vector<TokenCounts> token_counts_;
 

@@ -23,7 +23,7 @@ class Tokenizer;
 struct EngineOptions {
   SchedulerOptions scheduler;
   std::vector<int32_t> eos_tokens;  // Every id that the model declares.
-  // Bounds on unfinished requests, waiting or running, and on their prompt
+  // Bounds on unfinished choices, waiting or running, and on their prompt
   // tokens still to be computed. 0 lifts a bound.
   int64_t max_queued_requests = 8192;
   int64_t max_queued_tokens = 0;
@@ -76,6 +76,8 @@ class Engine {
 
   // One entry for each replica.
   virtual std::vector<ReplicaStats> Stats() const = 0;
+
+  virtual const EngineOptions& options() const = 0;
 };
 
 // `tokenizer`, `groups` and `observer` must outlive the engine. With a null

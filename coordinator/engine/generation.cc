@@ -167,6 +167,11 @@ void Generation::Close(Choice& choice, ChoiceOutput& output, Time now) {
   if (context_.observer == nullptr) return;
   const Time scheduled = choice.scheduled.value_or(now);
   const Time first = choice.first_token.value_or(scheduled);
+  std::optional<int32_t> longest;
+  if (num_open_ == 0) {
+    longest =
+        std::ranges::max_element(choices_, {}, &Choice::num_tokens)->num_tokens;
+  }
   context_.observer->OnFinished(
       choice.replica,
       {.reason = output.finish_reason,
@@ -175,6 +180,7 @@ void Generation::Close(Choice& choice, ChoiceOutput& output, Time now) {
        .generation_tokens = choice.num_tokens,
        .max_tokens = request_.max_tokens,
        .n = request_.n,
+       .longest_choice_tokens = longest,
        .queue_seconds = Seconds(request_.arrival, scheduled),
        .prefill_seconds = Seconds(scheduled, first),
        .decode_seconds =

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "common/step.h"
 #include "coordinator/engine/request.h"
@@ -51,11 +52,15 @@ struct FinishedChoice {
   int32_t generation_tokens = 0;
   int32_t max_tokens = 0;
   int32_t n = 0;
+  // For the last of a prompt's choices to end, the most tokens that any had.
+  std::optional<int32_t> longest_choice_tokens;
   double queue_seconds = 0;    // Arrival to first being scheduled.
   double prefill_seconds = 0;  // From then to the first token.
   double decode_seconds = 0;   // First token to last.
   double total_seconds = 0;    // Arrival to end.
 };
+
+enum class QueueBound : uint8_t { kRequests, kTokens };
 
 // Called on the engine's output thread, before the sink hears of the same
 // event. Must not block.
@@ -69,6 +74,8 @@ class EngineObserver {
   // For each later step that gave a choice tokens.
   virtual void OnNextTokens(int replica, double seconds_since_previous) = 0;
   virtual void OnFinished(int replica, const FinishedChoice& choice) = 0;
+  // Submit found the queue full. Unlike the rest, called on Submit's thread.
+  virtual void OnRejected(QueueBound bound) = 0;
 };
 
 }  // namespace quire

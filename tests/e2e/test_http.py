@@ -47,6 +47,63 @@ def test_the_tail_of_a_stream(tiny_server):
     assert chunks[-1]["choices"] == [] and chunks[-1]["usage"]["completion_tokens"] == 3
 
 
+def chunks_of(stream):
+    return [json.loads(event.removeprefix("data: ")) for event in stream.split("\n\n")[:-2]]
+
+
+def test_continuous_usage_is_each_choices_own(tiny_server):
+    prompts = [[1, 2], [3, 4, 5]]
+    asked = json.loads(BODY) | {"prompt": prompts, "n": 2, "return_token_ids": True}
+    asked["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, last = chunks_of(tiny_server.post("/v1/completions", asked)[1])
+    counts = [0] * 4
+    for chunk in chunks:
+        index = chunk["choices"][0]["index"]
+        counts[index] += len(chunk["choices"][0]["token_ids"])
+        assert chunk["usage"]["prompt_tokens"] == len(prompts[index // 2])
+        assert chunk["usage"]["completion_tokens"] == counts[index]
+    assert (last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"]) == (5, 12)
+
+
+def test_a_large_reply_is_written_in_parts(tiny_server):
+    asked = {"prompt": list(range(300, 400)), "n": 30, "echo": True, "logprobs": 20, "max_tokens": 0}
+    response, reply = tiny_server.request("POST", "/v1/completions", asked)
+    assert response.getheader("Transfer-Encoding") == "chunked" and reply["usage"]["prompt_tokens"] == 100
+    assert [choice["index"] for choice in reply["choices"]] == list(range(30))
+    chunks = chunks_of(tiny_server.post("/v1/completions", asked | {"stream": True})[1])
+    assert sorted(chunk["choices"][0]["index"] for chunk in chunks) == list(range(30))
+    assert tiny_server.request("POST", "/v1/completions", asked | {"n": 1})[0].getheader("Content-Length")
+
+
+def test_a_default_max_tokens_shrinks_to_the_limit_on_logprobs(tiny_server):
+    asked = {"messages": MESSAGES, "n": 1024, "logprobs": True, "top_logprobs": 20}
+    most = 2**22 // (1024 * 21)
+    for field, words in [("max_tokens", f"at most {most} "), ("min_tokens", f"to {most},")]:
+        status, reply = tiny_server.post("/v1/chat/completions", asked | {field: most + 1})
+        assert (status, reply["error"]["param"]) == (400, field) and words in reply["error"]["message"]
+    stops_at_once = {"n": 128, "logit_bias": {"4095": 100}}  # The whole context would pass the limit.
+    assert tiny_server.post("/v1/chat/completions", asked | stops_at_once)[0] == 200
+
+
+def test_a_character_belongs_to_the_token_that_completes_it(tiny_server):
+    asked = {"prompt": "a é😀 b", "echo": True, "logprobs": 0, "prompt_logprobs": 0, "max_tokens": 0}
+    (choice,) = tiny_server.post("/v1/completions", asked)[1]["choices"]
+    tokens = choice["logprobs"]["tokens"]
+    assert "".join(tokens) == asked["prompt"] and {"", "é", "😀"} <= set(tokens)
+    assert choice["logprobs"]["text_offset"] == [len("".join(tokens[:i])) for i in range(len(tokens))]
+    assert [[*top] for top in choice["logprobs"]["top_logprobs"][1:]] == [[token] for token in tokens[1:]]
+    assert [entry["decoded_token"] for top in choice["prompt_logprobs"][1:] for entry in top.values()] == tokens[1:]
+
+    # Each choice of a stream carries its own bytes: the penalty forces the lead byte and then the other.
+    lead, tail = tiny_server.post("/tokenize", {"prompt": "é"})[1]["tokens"]
+    asked = {"messages": MESSAGES, "n": 2, "max_tokens": 2, "logprobs": True, "stream": True, "temperature": 0}
+    asked |= {"logit_bias": {lead: 100, tail: 50}, "repetition_penalty": 4}
+    choices = [chunk["choices"][0] for chunk in chunks_of(tiny_server.post("/v1/chat/completions", asked)[1])]
+    for index in range(2):
+        parts = [choice["logprobs"] for choice in choices if choice["index"] == index and choice["logprobs"]]
+        assert [entry["token"] for part in parts for entry in part["content"]] == ["", "é"]
+
+
 def test_null_and_unknown_fields_are_ignored(tiny_server):
     nulls = dict.fromkeys(["stop", "logprobs", "n", "seed", "stream", "stream_options", "response_format", "suffix"])
     assert tiny_server.post("/v1/completions", nulls | {"prompt": "a", "user": "u", "novel": [1]})[0] == 200

@@ -24,6 +24,16 @@ def test_counters_follow_the_traffic(tiny_server):
     assert tiny_server.metric("quire:steps_total") >= 10
 
 
+def test_the_longest_choice_is_counted_once_for_a_prompt(tiny_server):
+    def read():
+        return [tiny_server.metric(f"vllm:request_max_num_generation_tokens_{part}") for part in ("count", "sum")]
+
+    count, total = read()
+    asked = {"prompt": "def", "n": 4, "seed": 1, "stop": " ", "return_token_ids": True}
+    choices = tiny_server.post("/v1/completions", asked)[1]["choices"]
+    assert read() == [count + 1, total + max(len(choice["token_ids"]) for choice in choices)]
+
+
 def test_gauges_answer_while_a_step_is_stuck(tiny_server):
     with tiny_server.paused():
         connection = tiny_server.connect()

@@ -116,6 +116,13 @@ def test_both_protocols_render_a_history_alike(server):
     assert list(server.inference.Tokenize(proto).token_ids) == tokens
 
 
+@pytest.mark.parametrize("unset", [None, "auto"])
+def test_an_unset_template_variable_keeps_its_default(server, unset):
+    asked = {"messages": MESSAGES, "chat_template_kwargs": {"greeting": False, "tone": unset}}
+    tokens = server.post("/tokenize", asked)[1]["tokens"]
+    assert server.post("/detokenize", {"tokens": tokens})[1]["prompt"].endswith("]False/dry")
+
+
 def test_omitted_settings_come_from_the_generation_config(server):
     def generate(**fields):
         asked = {"prompt": "def main(", "ignore_eos": True, "return_token_ids": True, "seed": 1}

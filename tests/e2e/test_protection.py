@@ -22,7 +22,7 @@ ORIGIN = "https://app.example"
 def server():
     flags = ["--device", "cpu", "--api-key", "first", "second", "--max-num-seqs", 2, "--max-num-queued-reqs", QUEUE]
     flags += ["--max-request-bytes", 100_000, "--header-timeout", 2, "--allowed-origins", json.dumps([ORIGIN])]
-    with serve(TINY, *flags) as server:
+    with serve(TINY, *flags, "--max-num-queued-tokens", 100) as server:
         yield server
 
 
@@ -45,8 +45,9 @@ def test_every_route_but_health_and_metrics_needs_the_key(server, headers):
         assert (status, reply["error"]["type"]) == (401, "AuthenticationError")
     for path in ("/v1/models", "/v1/models/x", "/tokenizer_info", "/version", "/health/../v1/models"):
         assert server.get(path, headers)[0] == 401
-    for path in ("/health", "/health_generate", "/metrics"):
+    for path in ("/health", "/health_generate", "/ping", "/metrics"):
         assert server.get(path, headers)[0] == 200
+    assert server.post("/ping", None, headers) == (200, "")
     assert server.post("/v1/completions", SHORT, KEY)[0] == 200
 
 
@@ -104,7 +105,8 @@ def test_a_full_queue_refuses_and_leavers_free_it(server):
         asked = pb.GenerateRequest(text="def")
         assert code_of(server.inference.Generate, asked, metadata=GRPC_KEY) == grpc.StatusCode.RESOURCE_EXHAUSTED
         assert server.get("/health")[0] == 200
-        assert server.metric("quire:requests_rejected_total") == 2
+        assert server.metric("vllm:admission_rejections_total", reason="max_num_queued_reqs") == 2
+        assert server.metric("vllm:admission_rejections_total", reason="max_num_queued_tokens") == 0
 
         for connection in connections[1:]:
             connection.close()
@@ -114,6 +116,30 @@ def test_a_full_queue_refuses_and_leavers_free_it(server):
         server.wait_for_requests(1)
     with contextlib.closing(connections[0]):
         assert connections[0].getresponse().read().endswith(b"data: [DONE]\n\n")
+
+
+def test_the_queue_counts_choices(server):
+    with server.paused():
+        leaver = send(server, SHORT | {"n": QUEUE - 1})
+        server.wait_for_requests(1)  # The other choices wait for the first to compute the prompt.
+        assert server.post("/v1/completions", SHORT | {"n": 2}, KEY)[0] == 503
+        leaver.close()
+        server.wait_for_requests(0)
+    for _ in range(2):
+        assert server.post("/v1/completions", SHORT | {"n": QUEUE}, KEY)[0] == 200
+
+
+def test_what_no_queue_could_hold_is_a_bad_request(server):
+    cases: list[tuple[dict, str]] = [
+        ({"n": QUEUE + 1}, "n"),
+        ({"prompt": ["a"] * (QUEUE + 1)}, "prompt"),
+        ({"prompt": ["a", "b"], "n": QUEUE}, "prompt"),
+        ({"prompt": [[1] * 60] * 2}, "prompt"),
+    ]
+    for fields, param in cases:
+        status, reply = server.post("/v1/completions", SHORT | fields, KEY)
+        assert (status, reply["error"]["param"]) == (400, param)
+        assert "--max-num-queued-" in reply["error"]["message"]
 
 
 def test_a_client_that_stops_reading_harms_no_other_and_loses_nothing(tiny_server):

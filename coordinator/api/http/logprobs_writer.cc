@@ -18,18 +18,30 @@ float Finite(float logprob) {
 
 }  // namespace
 
-std::string LogprobsWriter::Name(int32_t token) const {
-  return as_ids_ ? Concat("token_id:", token)
-                 : RepairUtf8(tokenizer_.TokenBytes(token));
+std::string LogprobsWriter::Name(int32_t token, const Cursor& cursor) const {
+  if (as_ids_) return Concat("token_id:", token);
+  std::string bytes = cursor.unfinished;
+  bytes += tokenizer_.TokenBytes(token);
+  bytes.resize(bytes.size() - IncompleteUtf8Suffix(bytes));
+  return RepairUtf8(bytes);
+}
+
+void LogprobsWriter::Advance(int32_t token, Cursor& cursor) const {
+  cursor.text_offset +=
+      static_cast<int64_t>(CountCodePoints(Name(token, cursor)));
+  std::string& bytes = cursor.unfinished;
+  bytes += tokenizer_.TokenBytes(token);
+  bytes.erase(0, bytes.size() - IncompleteUtf8Suffix(bytes));
 }
 
 // The chosen token is always there. Where tokens share a name, the likeliest
 // keeps it.
 void LogprobsWriter::WriteAlternatives(const PositionLogprobs& position,
+                                       const Cursor& cursor,
                                        JsonWriter& json) const {
   std::vector<std::string> written;
   const auto write = [&](TokenLogprob entry) {
-    std::string name = Name(entry.token);
+    std::string name = Name(entry.token, cursor);
     if (std::find(written.begin(), written.end(), name) != written.end())
       return;
     json.Key(name).Float(Finite(entry.logprob));
@@ -43,37 +55,42 @@ void LogprobsWriter::WriteAlternatives(const PositionLogprobs& position,
 
 void LogprobsWriter::WriteCompletion(
     const GenerationReader::PromptInfo* echoed,
-    std::span<const PositionLogprobs> positions, int64_t& text_offset,
+    std::span<const PositionLogprobs> positions, Cursor& cursor,
     JsonWriter& json) const {
-  std::vector<std::string> names;
-  std::vector<const PositionLogprobs*> scores;  // Null where there is none.
+  struct Row {
+    int32_t token;
+    const PositionLogprobs* score;  // Null where there is none.
+    Cursor before;
+  };
+  std::vector<Row> rows;
+  const auto add = [&](int32_t token, const PositionLogprobs* score) {
+    rows.push_back({token, score, cursor});
+    Advance(token, cursor);
+  };
   if (echoed != nullptr) {
     const std::vector<PositionLogprobs>& known = echoed->output.logprobs;
     for (size_t i = 0; i < echoed->tokens.size(); ++i) {
-      names.push_back(Name(echoed->tokens[i]));
-      scores.push_back(i > 0 && i <= known.size() ? &known[i - 1] : nullptr);
+      add(echoed->tokens[i],
+          i > 0 && i <= known.size() ? &known[i - 1] : nullptr);
     }
   }
   for (const PositionLogprobs& position : positions) {
-    names.push_back(Name(position.chosen.token));
-    scores.push_back(&position);
+    add(position.chosen.token, &position);
   }
 
   json.BeginObject().Key("tokens").BeginArray();
-  for (const std::string& name : names) json.String(name);
+  for (const Row& row : rows) json.String(Name(row.token, row.before));
   json.EndArray().Key("text_offset").BeginArray();
-  for (const std::string& name : names) {
-    json.Int(text_offset);
-    text_offset += static_cast<int64_t>(CountCodePoints(name));
-  }
+  for (const Row& row : rows) json.Int(row.before.text_offset);
   json.EndArray().Key("token_logprobs").BeginArray();
-  for (const PositionLogprobs* score : scores) {
-    score != nullptr ? json.Float(Finite(score->chosen.logprob)) : json.Null();
+  for (const Row& row : rows) {
+    row.score != nullptr ? json.Float(Finite(row.score->chosen.logprob))
+                         : json.Null();
   }
   json.EndArray().Key("top_logprobs").BeginArray();
-  for (const PositionLogprobs* score : scores) {
-    if (score != nullptr) {
-      WriteAlternatives(*score, json);
+  for (const Row& row : rows) {
+    if (row.score != nullptr) {
+      WriteAlternatives(*row.score, row.before, json);
     } else {
       json.Null();
     }
@@ -81,9 +98,9 @@ void LogprobsWriter::WriteCompletion(
   json.EndArray().EndObject();
 }
 
-void LogprobsWriter::WriteChatMembers(TokenLogprob entry,
+void LogprobsWriter::WriteChatMembers(TokenLogprob entry, const Cursor& cursor,
                                       JsonWriter& json) const {
-  json.Key("token").String(Name(entry.token));
+  json.Key("token").String(Name(entry.token, cursor));
   json.Key("logprob").Float(Finite(entry.logprob));
   json.Key("bytes").BeginArray();
   for (const unsigned char byte : tokenizer_.TokenBytes(entry.token)) {
@@ -93,38 +110,44 @@ void LogprobsWriter::WriteChatMembers(TokenLogprob entry,
 }
 
 void LogprobsWriter::WriteChat(std::span<const PositionLogprobs> positions,
-                               JsonWriter& json) const {
+                               Cursor& cursor, JsonWriter& json) const {
   json.BeginObject().Key("content").BeginArray();
   for (const PositionLogprobs& position : positions) {
-    WriteChatMembers(position.chosen, json.BeginObject());
+    WriteChatMembers(position.chosen, cursor, json.BeginObject());
     json.Key("top_logprobs").BeginArray();
     for (const TokenLogprob entry : position.top) {
-      WriteChatMembers(entry, json.BeginObject());
+      WriteChatMembers(entry, cursor, json.BeginObject());
       json.EndObject();
     }
     json.EndArray().EndObject();
+    Advance(position.chosen.token, cursor);
   }
   json.EndArray().EndObject();
 }
 
 void LogprobsWriter::WriteRanked(TokenLogprob entry, int32_t rank,
-                                 JsonWriter& json) const {
+                                 const Cursor& cursor, JsonWriter& json) const {
   json.Key(std::to_string(entry.token)).BeginObject();
   json.Key("logprob").Float(Finite(entry.logprob)).Key("rank").Int(rank);
-  json.Key("decoded_token").String(Name(entry.token)).EndObject();
+  json.Key("decoded_token").String(Name(entry.token, cursor)).EndObject();
 }
 
-void LogprobsWriter::WritePrompt(std::span<const PositionLogprobs> positions,
+void LogprobsWriter::WritePrompt(const GenerationReader::PromptInfo& prompt,
                                  JsonWriter& json) const {
+  Cursor cursor;
+  Advance(prompt.tokens.front(), cursor);
   json.BeginArray().Null();
-  for (const PositionLogprobs& position : positions) {
-    WriteRanked(position.chosen, position.rank, json.BeginObject());
+  for (const PositionLogprobs& position : prompt.output.logprobs) {
+    WriteRanked(position.chosen, position.rank, cursor, json.BeginObject());
     int32_t rank = 0;
     for (const TokenLogprob entry : position.top) {
       ++rank;
-      if (entry.token != position.chosen.token) WriteRanked(entry, rank, json);
+      if (entry.token != position.chosen.token) {
+        WriteRanked(entry, rank, cursor, json);
+      }
     }
     json.EndObject();
+    Advance(position.chosen.token, cursor);
   }
   json.EndArray();
 }

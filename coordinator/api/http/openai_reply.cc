@@ -1,7 +1,6 @@
 #include "coordinator/api/http/openai_reply.h"
 
 #include <ctime>
-#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -13,6 +12,19 @@
 
 namespace quire {
 namespace {
+
+// A part ends with the choice that takes it past this size, so that the loop's
+// other connections get their turn.
+constexpr size_t kPartBytes = size_t{256} << 10;
+
+void WriteUsage(const Usage& usage, JsonWriter& json) {
+  json.Key("usage").BeginObject();
+  json.Key("prompt_tokens").Int(usage.prompt_tokens);
+  json.Key("completion_tokens").Int(usage.completion_tokens);
+  json.Key("total_tokens").Int(usage.prompt_tokens + usage.completion_tokens);
+  json.Key("prompt_tokens_details").BeginObject();
+  json.Key("cached_tokens").Int(usage.cached_tokens).EndObject().EndObject();
+}
 
 void WriteFinish(const ChoiceDelta& delta, JsonWriter& json) {
   if (delta.finish_reason == FinishReason::kNone) {
@@ -42,12 +54,14 @@ void WriteToolCalls(const ChoiceDelta& delta, bool stream, JsonWriter& json) {
 class OpenAiReply final : public ReplySource {
  public:
   OpenAiReply(std::unique_ptr<GenerationReader> generation,
-              OpenAiReplyOptions options, const Tokenizer& tokenizer)
+              OpenAiReplyOptions options, const Tokenizer& tokenizer,
+              std::function<void()> wake)
       : generation_(std::move(generation)),
+        wake_(std::move(wake)),
         options_(options),
         stream_(generation_->settings().stream),
         logprobs_(tokenizer, options.return_tokens_as_token_ids),
-        text_offsets_(options.logprobs ? generation_->num_choices() : 0) {
+        choices_(generation_->num_choices()) {
     std::string_view object = "text_completion";
     if (options.chat) {
       object = stream_ ? "chat.completion.chunk" : "chat.completion";
@@ -59,19 +73,45 @@ class OpenAiReply final : public ReplySource {
   }
 
   void Poll(ReplyPart& part) override {
-    generation_->Read(update_);
-    part.last = update_.end.has_value();
-    if (stream_) return WriteEvents(part);
-    if (!part.last) return;
+    const bool resumed = !AllWritten();
+    if (!resumed) {
+      generation_->Read(update_);
+      num_written_ = 0;
+    }
+    stream_ ? WriteEvents(part) : WriteWhole(part);
+    // A Poll that did not read may have used up the generation's wake-up.
+    if (!part.last && (resumed || !AllWritten())) wake_();
+  }
+
+ private:
+  struct Choice {
+    int64_t num_tokens = 0;
+    LogprobsWriter::Cursor cursor;
+  };
+
+  bool AllWritten() const { return num_written_ == update_.choices.size(); }
+
+  void WriteWhole(ReplyPart& part) {
+    if (!update_.end) return;
     if (!update_.end->ok()) {
       part = ErrorReply(*update_.end);
       return;
     }
-    part.status = 200;
-    WriteDocument(update_.choices, /*with_usage=*/true, part.body);
+    JsonWriter json(part.body);
+    if (std::exchange(head_sent_, true)) {
+      part.body += ',';
+    } else {
+      part.status = 200;
+      BeginDocument(json);
+    }
+    while (!AllWritten() && part.body.size() < kPartBytes) {
+      const ChoiceDelta delta = std::move(update_.choices[num_written_++]);
+      WriteChoice(delta, json);
+    }
+    part.last = AllWritten();
+    if (part.last) EndDocument(&generation_->usage(), json);
   }
 
- private:
   void WriteEvents(ReplyPart& part) {
     if (!std::exchange(head_sent_, true)) {
       part.status = 200;
@@ -80,50 +120,71 @@ class OpenAiReply final : public ReplySource {
       part.headers = "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n";
     }
     std::string& out = part.body;
-    for (ChoiceDelta& delta : update_.choices) {
+    while (!AllWritten() && out.size() < kPartBytes) {
+      ChoiceDelta& delta = update_.choices[num_written_++];
       if (options_.chat && delta.first) {
         ChoiceDelta role;
         role.index = delta.index;
         role.first = std::exchange(delta.first, false);
-        WriteEvent({&role, 1}, options_.continuous_usage, out);
+        WriteChoiceEvent(role, out);
       }
-      WriteEvent({&delta, 1}, options_.continuous_usage, out);
+      WriteChoiceEvent(delta, out);
     }
-    if (!part.last) return;
+    if (!AllWritten() || !update_.end) return;
+    part.last = true;
     if (!update_.end->ok()) {
       out += "data: ";
       AppendErrorJson(*update_.end, out);
       out += "\n\n";
     } else if (options_.include_usage) {
-      WriteEvent({}, /*with_usage=*/true, out);
+      WriteEvent(nullptr, &generation_->usage(), out);
     }
     out += "data: [DONE]\n\n";
   }
 
-  void WriteEvent(std::span<const ChoiceDelta> choices, bool with_usage,
+  // As in vLLM, continuous usage is that of the one choice and its prompt.
+  void WriteChoiceEvent(const ChoiceDelta& delta, std::string& out) {
+    const GenerationReader::PromptInfo& prompt =
+        generation_->prompt_of(delta.index);
+    Choice& choice = choices_[delta.index];
+    choice.num_tokens += std::ssize(delta.tokens);
+    const Usage usage{
+        .prompt_tokens = static_cast<int32_t>(prompt.tokens.size()),
+        .cached_tokens = prompt.output.cached_tokens,
+        .completion_tokens = choice.num_tokens};
+    WriteEvent(&delta, options_.continuous_usage ? &usage : nullptr, out);
+  }
+
+  // Either pointer may be null.
+  void WriteEvent(const ChoiceDelta* delta, const Usage* usage,
                   std::string& out) {
     out += "data: ";
-    WriteDocument(choices, with_usage, out);
+    JsonWriter json(out);
+    BeginDocument(json);
+    if (delta != nullptr) WriteChoice(*delta, json);
+    EndDocument(usage, json);
     out += "\n\n";
   }
 
-  void WriteDocument(std::span<const ChoiceDelta> choices, bool with_usage,
-                     std::string& out) {
-    JsonWriter json(out);
+  void BeginDocument(JsonWriter& json) const {
     json.BeginObject().Raw(envelope_).Key("choices").BeginArray();
-    for (const ChoiceDelta& delta : choices) {
-      json.BeginObject().Key("index").Int(delta.index);
-      options_.chat ? WriteChat(delta, json) : WriteCompletion(delta, json);
-      WriteFinish(delta, json);
-      if (options_.return_token_ids) json.Key("token_ids").Ints(delta.tokens);
-      json.EndObject();
-    }
+  }
+
+  void WriteChoice(const ChoiceDelta& delta, JsonWriter& json) {
+    json.BeginObject().Key("index").Int(delta.index);
+    options_.chat ? WriteChat(delta, json) : WriteCompletion(delta, json);
+    WriteFinish(delta, json);
+    if (options_.return_token_ids) json.Key("token_ids").Ints(delta.tokens);
+    json.EndObject();
+  }
+
+  void EndDocument(const Usage* usage, JsonWriter& json) {
     json.EndArray();
     // A chat has one prompt, which is described outside the choices.
     if (options_.chat && !std::exchange(prompt_sent_, true)) {
       WritePrompt(generation_->prompt_of(0), json);
     }
-    if (with_usage) WriteUsage(json);
+    if (usage != nullptr) WriteUsage(*usage, json);
     json.EndObject();
   }
 
@@ -136,14 +197,14 @@ class OpenAiReply final : public ReplySource {
     json.Key("logprobs");
     if (options_.logprobs) {
       logprobs_.WriteCompletion(echo ? &prompt : nullptr, delta.logprobs,
-                                text_offsets_[delta.index], json);
+                                choices_[delta.index].cursor, json);
     } else {
       json.Null();
     }
     if (delta.first) WritePrompt(prompt, json);
   }
 
-  void WriteChat(const ChoiceDelta& delta, JsonWriter& json) const {
+  void WriteChat(const ChoiceDelta& delta, JsonWriter& json) {
     json.Key(stream_ ? "delta" : "message").BeginObject();
     if (delta.first) json.Key("role").String("assistant");
     if (!delta.text.empty() ||
@@ -162,7 +223,7 @@ class OpenAiReply final : public ReplySource {
     if (delta.logprobs.empty()) {
       json.Null();
     } else {
-      logprobs_.WriteChat(delta.logprobs, json);
+      logprobs_.WriteChat(delta.logprobs, choices_[delta.index].cursor, json);
     }
   }
 
@@ -172,28 +233,19 @@ class OpenAiReply final : public ReplySource {
       json.Key("prompt_token_ids").Ints(prompt.tokens);
     }
     if (options_.prompt_logprobs) {
-      logprobs_.WritePrompt(prompt.output.logprobs,
-                            json.Key("prompt_logprobs"));
+      logprobs_.WritePrompt(prompt, json.Key("prompt_logprobs"));
     }
   }
 
-  void WriteUsage(JsonWriter& json) const {
-    const Usage& usage = generation_->usage();
-    json.Key("usage").BeginObject();
-    json.Key("prompt_tokens").Int(usage.prompt_tokens);
-    json.Key("completion_tokens").Int(usage.completion_tokens);
-    json.Key("total_tokens").Int(usage.prompt_tokens + usage.completion_tokens);
-    json.Key("prompt_tokens_details").BeginObject();
-    json.Key("cached_tokens").Int(usage.cached_tokens).EndObject().EndObject();
-  }
-
   std::unique_ptr<GenerationReader> generation_;
+  std::function<void()> wake_;
   OpenAiReplyOptions options_;
   bool stream_;
   LogprobsWriter logprobs_;
-  std::vector<int64_t> text_offsets_;  // By choice.
-  std::string envelope_;               // The members that every document has.
+  std::vector<Choice> choices_;
+  std::string envelope_;  // The members that every document has.
   GenerationUpdate update_;
+  size_t num_written_ = 0;  // Of update_.choices.
   bool head_sent_ = false;
   bool prompt_sent_ = false;
 };
@@ -202,9 +254,9 @@ class OpenAiReply final : public ReplySource {
 
 std::unique_ptr<ReplySource> MakeOpenAiReply(
     std::unique_ptr<GenerationReader> generation, OpenAiReplyOptions options,
-    const Tokenizer& tokenizer) {
+    const Tokenizer& tokenizer, std::function<void()> wake) {
   return std::make_unique<OpenAiReply>(std::move(generation), options,
-                                       tokenizer);
+                                       tokenizer, std::move(wake));
 }
 
 }  // namespace quire

@@ -3,6 +3,7 @@
 #ifndef QUIRE_COORDINATOR_API_HTTP_OPENAI_REPLY_H_
 #define QUIRE_COORDINATOR_API_HTTP_OPENAI_REPLY_H_
 
+#include <functional>
 #include <memory>
 
 #include "coordinator/api/generation_reader.h"
@@ -12,10 +13,11 @@
 
 namespace quire {
 
-// One JSON document, or server-sent events if the generation streams.
+// One JSON document, or server-sent events if the generation streams. Long
+// output is written in parts, with a call of `wake` to ask for the next Poll.
 std::unique_ptr<ReplySource> MakeOpenAiReply(
     std::unique_ptr<GenerationReader> generation, OpenAiReplyOptions options,
-    const Tokenizer& tokenizer);
+    const Tokenizer& tokenizer, std::function<void()> wake);
 
 }  // namespace quire
 

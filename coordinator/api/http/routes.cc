@@ -116,7 +116,7 @@ RouteResult Generate(const RouteCall& call,
   QUIRE_ASSIGN_OR_RETURN(std::unique_ptr<GenerationReader> generation,
                          call.frontend.Generate(std::move(request), call.wake));
   return MakeOpenAiReply(std::move(generation), parsed->reply,
-                         call.frontend.tokenizer());
+                         call.frontend.tokenizer(), call.wake);
 }
 
 RouteResult Complete(const RouteCall& call) {
@@ -190,6 +190,8 @@ constexpr Route kRoutes[] = {
     {"GET", "/version", RouteKind::kApi, Version},
     {"GET", "/metrics", RouteKind::kMonitor, Scrape},
     {"GET", "/health", RouteKind::kProbe, Health},
+    {"GET", "/ping", RouteKind::kProbe, Health},
+    {"POST", "/ping", RouteKind::kProbe, Health},
     {"GET", "/health_generate", RouteKind::kProbe, Readiness},
 };
 

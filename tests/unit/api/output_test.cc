@@ -35,7 +35,9 @@ class ScriptedEngine : public Engine {
   bool Ready() const override { return true; }
   absl::Status Health() const override { return absl::OkStatus(); }
   std::vector<ReplicaStats> Stats() const override { return {}; }
+  const EngineOptions& options() const override { return defaults; }
 
+  EngineOptions defaults;
   size_t capacity = 10;
   std::vector<std::shared_ptr<OutputSink>> sinks;
   std::vector<RequestHandle> cancelled;
@@ -64,7 +66,8 @@ class OutputTest : public testing::Test {
 
   std::unique_ptr<ReplySource> MakeReply(OpenAiReplyOptions options) {
     tokenizer = *Tokenizer::Load(QUIRE_TEST_DATA "/tiny/target");
-    return MakeOpenAiReply(std::move(reader), options, *tokenizer);
+    return MakeOpenAiReply(std::move(reader), options, *tokenizer,
+                           [this] { ++wakes; });
   }
 
   ScriptedEngine engine;

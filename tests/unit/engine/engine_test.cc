@@ -65,6 +65,7 @@ struct Observations final : EngineObserver {
   void OnFinished(int /*replica*/, const FinishedChoice& choice) override {
     finished.push_back(choice);
   }
+  void OnRejected(QueueBound /*bound*/) override {}
 
   std::atomic<int> tokens = 0;
   int firsts = 0;

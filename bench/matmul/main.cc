@@ -33,7 +33,7 @@ void Compare(CudaDevice& device, StepChain& chain, bool attend,
   std::printf("%6s | %s | %s | %7s %7s\n", "rows", columns, columns, "norm",
               "RoPE");
   for (const int rows : row_counts) {
-    const int passes = rows < 4096 ? 8 : 6;
+    const int passes = rows < 4096 ? 8 : 2;
     const double bytes = 2.0 * chain.Parameters(rows);
     if (attend) chain.Attend(device, rows);
     std::printf("%6d", rows);

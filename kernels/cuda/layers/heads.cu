@@ -13,7 +13,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kBlockCols = kThreads * kOctet;
 
-// For few rows, or partial sums: one thread for each octet.
+// For few rows: one thread for each octet.
 __global__ void __launch_bounds__(kThreads)
     SpreadHeadsKernel(const Addends qkv, const QkNormRopeStoreArgs args) {
   const int row = blockIdx.y;
@@ -34,32 +34,42 @@ __global__ void __launch_bounds__(kThreads)
 
 // For many: a thread takes the same octet of several heads of a row, and loads
 // their angles once.
-__global__ void __launch_bounds__(kThreads, 8)
-    RowHeadsKernel(const Matrix qkv, const float* bias,
-                   const QkNormRopeStoreArgs args) {
+__global__ void __launch_bounds__(kThreads)
+    RowHeadsKernel(const Addends qkv, const QkNormRopeStoreArgs args) {
+  constexpr int kAtOnce = 2;
   constexpr int kLineCols = 64;
   const int row = blockIdx.x;
-  const int width = qkv.cols;
+  const int width = qkv.matrix.cols;
   const int offset = threadIdx.x * kOctet;
   const int channel = offset & (args.cache.head_dim - 1);
   AllowNextKernel();
   WaitForEarlierKernels();
-  for (int col = threadIdx.x * kLineCols; col < width;
-       col += kThreads * kLineCols) {
-    asm volatile(
-        "prefetch.global.L2 [%0];" ::"l"(qkv.Row<uint16_t>(row) + col));
+  if (qkv.matrix.dtype == DType::kBFloat16) {
+    for (int col = threadIdx.x * kLineCols; col < width;
+         col += kThreads * kLineCols) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(
+          qkv.matrix.Row<uint16_t>(row) + col));
+    }
   }
   TokenRotation rotation;
   rotation.Load(args, row, channel);
 #pragma unroll 1
-  for (int first = 0; first < width; first += kBlockCols) {
-    const bool inside = first + offset < width;
-    const int col = inside ? first + offset : channel;
-    HeadRole role;
-    role.Load(args, col);
-    Octet values = LoadOctet(qkv.Row<uint16_t>(row) + col);
-    if (bias != nullptr) values += LoadOctet(bias + col);
-    rotation.Finish(args, role, values, inside);
+  for (int first = 0; first < width; first += kAtOnce * kBlockCols) {
+    int cols[kAtOnce];
+    bool inside[kAtOnce];
+    HeadRole roles[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int col = first + i * kBlockCols + offset;
+      inside[i] = col < width;
+      cols[i] = inside[i] ? col : channel;
+      roles[i].Load(args, cols[i]);
+    }
+    Octet values[kAtOnce];
+    LoadAddends(qkv, row, cols, values);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      rotation.Finish(args, roles[i], values[i], inside[i]);
   }
 }
 
@@ -77,14 +87,10 @@ void RotateAndStoreHeads(CudaDevice& device, const Addends& qkv,
     return;
   }
   const int rows = qkv.matrix.rows;
-  if (rows > 256 && qkv.matrix.dtype == DType::kBFloat16) {
-    Launch(device, "QkNormRopeStore", RowHeadsKernel,
-           {.grid = dim3(rows), .block = dim3(kThreads)}, qkv.matrix, qkv.bias,
-           args);
-    return;
-  }
-  Launch(device, "QkNormRopeStore", SpreadHeadsKernel,
-         {.grid = dim3(CeilDiv(qkv.matrix.cols, kBlockCols), rows),
+  const bool spread = rows <= 128;
+  const int blocks = CeilDiv(qkv.matrix.cols, kBlockCols);
+  Launch(device, "QkNormRopeStore", spread ? SpreadHeadsKernel : RowHeadsKernel,
+         {.grid = spread ? dim3(blocks, rows) : dim3(rows),
           .block = dim3(kThreads)},
          qkv, args);
 }

@@ -117,7 +117,11 @@ Matrix DecoderStack::Forward(const Pass& pass, const Taps& taps,
       if (pass.adapters.lora_ops == nullptr) return Loras{};
       return Loras{&(pass.adapters.layers[i].*table), lora_slots};
     };
-    Matrix attended = Attend(pass, i, loras(&LayerLoras::qkv));
+    ProjectHeads(pass, i, loras(&LayerLoras::qkv));
+    if (i == last && narrow && shape.num_samples == 0) return normed_.Top(0);
+    Matrix attended = attended_.Top(shape.num_tokens);
+    layer.attention->Run(pass.slots, pass.batch, queries_.Top(attended.rows),
+                         layer.cache, attended);
     if (i == last && narrow) {
       residual = SelectSamples(pass.batch, residual);
       const Matrix kept = queries_.Top(residual.rows);
@@ -150,7 +154,8 @@ Matrix DecoderStack::SelectSamples(const Batch& batch, const Matrix& hidden) {
   return selected;
 }
 
-Matrix DecoderStack::Attend(const Pass& pass, int index, const Loras& loras) {
+void DecoderStack::ProjectHeads(const Pass& pass, int index,
+                                const Loras& loras) {
   const Layer& layer = layers_[index];
   const int rows = pass.batch.shape.num_tokens;
   const QkNormRopeStoreArgs heads{.qkv = qkv_.Top(rows),
@@ -168,9 +173,6 @@ Matrix DecoderStack::Attend(const Pass& pass, int index, const Loras& loras) {
     ops_->QkNormRopeStore(heads);
   }
   StorePrefixes(pass, index);
-  layer.attention->Run(pass.slots, pass.batch, heads.queries, layer.cache,
-                       attended_.Top(rows));
-  return attended_.Top(rows);
 }
 
 // A prefix's placeholders run like any token, and then lose their keys and

@@ -82,7 +82,8 @@ class DecoderStack {
     const int32_t* slots = nullptr;
   };
 
-  Matrix Attend(const Pass& pass, int index, const Loras& loras);
+  // Fills queries_ and the cache.
+  void ProjectHeads(const Pass& pass, int index, const Loras& loras);
   void StorePrefixes(const Pass& pass, int index);
   Matrix Gate(const Pass& pass, const Layer& layer, const Loras& loras,
               int rows);

@@ -179,12 +179,15 @@ class CudaAttention final : public Attention {
     // A second worker on each SM hides latency, but leaves no room for the next
     // kernel to start early.
     const bool busy = rows > narrow || num_narrow_units >= num_sms / 2;
-    const bool two_waves = !wide && num_narrow_units >= 2 * num_sms;
+    // A second wave evens out the SMs' speeds. A lone worker for each SM needs
+    // one far sooner: starting early, two land on some SMs and none on others.
+    const bool two_waves = !busy || (!wide && num_narrow_units >= 2 * num_sms);
     plan.spans = spans;
     plan.num_sequences = num_sequences;
     plan.unit_rows = wide ? WideRows(spec_.head_dim) : narrow;
     plan.num_resident = num_sms * (busy ? 2 : 1);
     plan.num_workers = plan.num_resident * (two_waves ? 2 : 1);
+    plan.long_run = busy ? 22 : 3;
     plan.form = spec_.form;
     plan.merge_cost = spec_.form == AttentionForm::kSplit ? 0 : MergeCost(rows);
     plan.evict_first = rows <= plan.unit_rows;

@@ -63,8 +63,10 @@ struct DecodePlan {
   int num_sequences = 0;
   int unit_rows = 0;  // NarrowRows() or WideRows().
   int num_workers = 0;
-  // Those that the GPU holds at once. The rest get work only if there is much.
+  // Those that always get work. The rest do if every worker then has a run of
+  // `long_run` tiles.
   int num_resident = 0;
+  int long_run = 0;
   AttentionForm form = AttentionForm::kAuto;
   // The time to merge one worker's result, over the time to process a tile.
   float merge_cost = 0;

@@ -120,10 +120,9 @@ __global__ void __launch_bounds__(kThreads)
   WaitForEarlierKernels();
   const DecodePlan& plan = planner.plan;
   const int total = planner.ScanTiles();
-  // A second wave of workers evens out the SMs' speeds, if runs stay this long.
-  constexpr int kLongRun = 22;
-  const int active = total >= kLongRun * plan.num_workers ? plan.num_workers
-                                                          : plan.num_resident;
+  const int active = total >= plan.long_run * plan.num_workers
+                         ? plan.num_workers
+                         : plan.num_resident;
   const int share = CeilDiv(total, active);
   int limit =
       plan.form == AttentionForm::kSinglePass ? total : share + share / 24;

@@ -101,7 +101,8 @@ EngineOptions MakeEngineOptions(const ServeFlags& flags,
 void LogCapacity(const ClusterInfo& info, Seconds elapsed) {
   const int64_t blocks = info.num_blocks;
   LOG(INFO) << absl::StrFormat(
-      "Started in %.2f s on %s. Each worker has %.2f GB of weights and %.2f GB "
+      "Started in %.2f s on %s. Each worker has %.2f GB of weights and "
+      "buffers, and %.2f GB "
       "of KV cache, "
       "for %d tokens; the longest sequence is %d",
       elapsed.count(), info.device_name, info.weight_bytes / 1e9,

@@ -3,6 +3,7 @@
 #include <glog/logging.h>
 #include <openssl/evp.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <initializer_list>
 #include <memory>
@@ -37,15 +38,19 @@ BlockKey RootKey(std::string_view adapter_digest, std::string_view salt) {
 
 }  // namespace
 
-KeyChain::KeyChain(std::string_view adapter_digest, std::string_view salt)
-    : root_(RootKey(adapter_digest, salt)) {}
+KeyChain::KeyChain(std::string_view adapter_digest, std::string_view salt,
+                   int32_t num_virtual_tokens)
+    : root_(RootKey(adapter_digest, salt)),
+      num_virtual_tokens_(num_virtual_tokens) {}
 
 void KeyChain::Extend(std::span<const int32_t> tokens, int32_t block_size) {
   for (size_t i = keys_.size(); i < tokens.size() / block_size; ++i) {
     const BlockKey& parent = i == 0 ? root_ : keys_.back();
+    const size_t end = (i + 1) * block_size;
+    const size_t first = std::clamp(num_virtual_tokens_, end - block_size, end);
     keys_.push_back(
         Sha256({std::as_bytes(std::span(parent)),
-                std::as_bytes(tokens.subspan(i * block_size, block_size))}));
+                std::as_bytes(tokens.subspan(first, end - first))}));
   }
 }
 

@@ -4,6 +4,7 @@
 #define QUIRE_COORDINATOR_CACHE_KEY_CHAIN_H_
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string_view>
@@ -16,9 +17,11 @@ using BlockKey = std::array<uint8_t, 32>;
 
 class KeyChain {
  public:
-  // Sequences share blocks only if both arguments are equal. The base model's
-  // `adapter_digest` is empty.
-  KeyChain(std::string_view adapter_digest, std::string_view salt);
+  // Sequences share blocks only if all arguments are equal. The base model's
+  // `adapter_digest` is empty. The placeholders of virtual tokens are not
+  // hashed, so every prompt shares their blocks.
+  KeyChain(std::string_view adapter_digest, std::string_view salt,
+           int32_t num_virtual_tokens = 0);
   KeyChain() : KeyChain({}, {}) {}
 
   // Adds a key for each whole block of `tokens` that has none yet. `tokens`
@@ -29,6 +32,7 @@ class KeyChain {
 
  private:
   BlockKey root_;
+  size_t num_virtual_tokens_;
   std::vector<BlockKey> keys_;
 };
 

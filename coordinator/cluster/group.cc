@@ -132,12 +132,15 @@ void Group::OnReady(int rank) {
     first_forming_time_ = host_.Now() - phase_since_;
     info_ = description_;
     info_->num_blocks = num_blocks_;
-    info_->scheduler = {.max_model_len = first_pool_.max_model_len,
-                        .max_num_seqs = worker.max_num_seqs,
-                        .max_num_batched_tokens = worker.max_num_batched_tokens,
-                        .block_size = worker.block_size,
-                        .max_drafts = worker.speculation.max_drafts,
-                        .worker_max_model_len = worker.max_model_len};
+    info_->scheduler = {
+        .max_model_len = first_pool_.max_model_len,
+        .max_num_seqs = worker.max_num_seqs,
+        .max_num_batched_tokens = worker.max_num_batched_tokens,
+        .block_size = worker.block_size,
+        .max_drafts = worker.speculation.max_drafts,
+        .worker_max_model_len = worker.max_model_len,
+        .max_prompt_adapters = worker.adapters.max_prompt_adapters,
+        .max_loras = worker.adapters.max_loras};
   }
   phase_ = Phase::kUp;
   phase_since_ = host_.Now();

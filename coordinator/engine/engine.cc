@@ -80,6 +80,12 @@ class EngineImpl final : public Engine {
 
   void ResetPrefixCache() override { replicas_.ResetPrefixCache(); }
 
+  void PlaceAdapter(const AdapterPtr& adapter, Placement placement) override {
+    replicas_.PlaceAdapter(adapter, placement);
+  }
+
+  AdapterStats Adapters() const override { return replicas_.Adapters(); }
+
   void Drain(std::chrono::milliseconds timeout) override {
     // A longer wait would overflow the clock.
     constexpr std::chrono::milliseconds kLongest = std::chrono::years(1);

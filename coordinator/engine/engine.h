@@ -60,6 +60,12 @@ class Engine {
   // Forgets every cached prefix that no running request holds.
   virtual void ResetPrefixCache() = 0;
 
+  // Pins outlast restarts. They must leave a slot of each kind unpinned.
+  virtual void PlaceAdapter(const AdapterPtr& adapter, Placement placement) = 0;
+
+  // Walks the requests, between two scheduling decisions.
+  virtual AdapterStats Adapters() const = 0;
+
   // Refuses new requests, and waits up to `timeout` for the others. Ends the
   // rest with UNAVAILABLE, and returns once every sink has had OnFinish. A
   // second call, from another thread, can cut the first one short.

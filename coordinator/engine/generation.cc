@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 #include <span>
+#include <string>
 #include <utility>
 
 #include "common/status.h"
@@ -26,6 +27,41 @@ bool Contains(const std::vector<int32_t>& tokens, int32_t token) {
   return std::ranges::find(tokens, token) != tokens.end();
 }
 
+absl::Status CheckAdapters(const GenerationRequest& request,
+                           const SchedulerOptions& limits) {
+  if (request.lora && (!request.lora->is_lora() || limits.max_loras == 0)) {
+    return InvalidArgument("the adapter cannot be served as a LoRA");
+  }
+  if (!request.prompt_adapter) return absl::OkStatus();
+  if (request.prompt_adapter->is_lora() || limits.max_prompt_adapters == 0) {
+    return InvalidArgument("the adapter cannot be served as a prompt adapter");
+  }
+  const int32_t num_virtual = request.prompt_adapter->num_virtual_tokens;
+  if (std::ssize(request.prompt) + num_virtual >= limits.max_model_len) {
+    return InvalidArgument("the prompt's ", request.prompt.size(),
+                           " tokens and the adapter's ", num_virtual,
+                           " virtual tokens leave no room in a context of ",
+                           limits.max_model_len);
+  }
+  return absl::OkStatus();
+}
+
+// The prompt as the workers take it: see Admission.
+std::vector<int32_t> WithPlaceholders(const GenerationRequest& request) {
+  std::vector<int32_t> tokens(NumVirtualTokens(request.prompt_adapter),
+                              request.prompt.front());
+  tokens.insert(tokens.end(), request.prompt.begin(), request.prompt.end());
+  return tokens;
+}
+
+KeyChain RootKeys(const GenerationRequest& request) {
+  std::string digests;
+  if (request.prompt_adapter) digests = request.prompt_adapter->digest;
+  if (request.lora) digests += Concat("+", request.lora->digest);
+  return {digests, request.cache_salt,
+          NumVirtualTokens(request.prompt_adapter)};
+}
+
 }  // namespace
 
 absl::Status Generation::Check(const GenerationRequest& request,
@@ -46,7 +82,7 @@ absl::Status Generation::Check(const GenerationRequest& request,
     return InvalidArgument("stop_token_ids may have at most ", kMaxStopTokens,
                            " ids, counting the model's EOS ids");
   }
-  return absl::OkStatus();
+  return CheckAdapters(request, options.scheduler);
 }
 
 Generation::Generation(const GenerationContext& context, RequestHandle handle,
@@ -56,15 +92,15 @@ Generation::Generation(const GenerationContext& context, RequestHandle handle,
       handle_(handle),
       request_(std::move(request)),
       sink_(std::move(sink)),
-      prompt_keys_(/*adapter_digest=*/{}, request_.cache_salt),
+      prompt_keys_(RootKeys(request_)),
       choices_(request_.n),
       num_open_(request_.n),
       usage_{.prompt_tokens = static_cast<int32_t>(request_.prompt.size())} {
   const SchedulerOptions& limits = context.options.scheduler;
-  request_.max_tokens = std::min(request_.max_tokens,
-                                 limits.max_model_len - usage_.prompt_tokens);
+  request_.max_tokens =
+      std::min(request_.max_tokens, limits.max_model_len - prompt_length());
   if (limits.enable_prefix_caching) {
-    prompt_keys_.Extend(request_.prompt, limits.block_size);
+    prompt_keys_.Extend(WithPlaceholders(request_), limits.block_size);
   }
 }
 
@@ -75,14 +111,16 @@ Sequence Generation::MakeSequence(int32_t choice) const {
   Sequence sequence{
       .id = SequenceIdOf(handle_, choice),
       .priority = request_.priority,
-      .tokens = request_.prompt,
-      .prompt_length = usage_.prompt_tokens,
-      .max_length = usage_.prompt_tokens + std::max(request_.max_tokens, 1),
+      .tokens = WithPlaceholders(request_),
+      .prompt_length = prompt_length(),
+      .max_length = prompt_length() + std::max(request_.max_tokens, 1),
       .sampling = request_.sampling,
       .end_tokens = request_.ignore_eos
                         ? SortedUnion(request_.stop_token_ids, {})
                         : stops_and_eos,
-      .keys = prompt_keys_};
+      .keys = prompt_keys_,
+      .prompt_adapter = request_.prompt_adapter,
+      .lora = request_.lora};
   SamplingParams& sampling = sequence.sampling;
   sampling.choice = choice;
   sampling.stop_tokens.clear();

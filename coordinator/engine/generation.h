@@ -76,6 +76,10 @@ class Generation {
     Time last_token;
   };
 
+  // With any virtual tokens.
+  int32_t prompt_length() const {
+    return NumVirtualTokens(request_.prompt_adapter) + usage_.prompt_tokens;
+  }
   void RecordTiming(Choice& choice, int replica, Time now) const;
   void AppendTokens(Choice& choice, SequenceUpdate update,
                     ChoiceOutput& output) const;

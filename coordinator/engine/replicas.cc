@@ -66,6 +66,35 @@ void Replicas::ResetPrefixCache() {
   }
 }
 
+void Replicas::PlaceAdapter(const AdapterPtr& adapter, Placement placement) {
+  const std::scoped_lock lock(mutex_);
+  if (placement == Placement::kPin) pins_.push_back(adapter);
+  if (placement == Placement::kUnpin) {
+    const auto pin =
+        std::ranges::find(pins_, adapter->digest, &ServedAdapter::digest);
+    if (pin != pins_.end()) pins_.erase(pin);
+  }
+  for (Replica& replica : replicas_) {
+    if (replica.scheduler) replica.scheduler->PlaceAdapter(adapter, placement);
+  }
+  PumpAll();
+}
+
+AdapterStats Replicas::Adapters() const {
+  AdapterStats stats;
+  const std::scoped_lock lock(mutex_);
+  for (const Replica& replica : replicas_) {
+    if (!replica.scheduler) continue;
+    replica.scheduler->CollectLoraNames(stats.running_loras,
+                                        stats.waiting_loras);
+    replica.scheduler->CollectActiveDigests(stats.active_digests);
+  }
+  for (const auto& [id, sequence] : parked_) {
+    if (sequence.lora) stats.waiting_loras.insert(sequence.lora->name);
+  }
+  return stats;
+}
+
 std::vector<ReplicaStats> Replicas::Stats() const {
   const std::scoped_lock lock(snapshot_mutex_);
   return snapshot_;
@@ -91,6 +120,9 @@ void Replicas::OnGroupUp(int group, int64_t epoch, int32_t num_blocks) {
   replica.stats.epoch = epoch;
   replica.stats.num_blocks = num_blocks;
   replica.rested = true;
+  for (const AdapterPtr& adapter : pins_) {
+    replica.scheduler->PlaceAdapter(adapter, Placement::kPin);
+  }
   for (auto& [id, sequence] : std::exchange(parked_, {})) {
     replica.scheduler->Add(std::move(sequence));
   }

@@ -35,6 +35,8 @@ class Replicas final : public GroupListener {
   // Ids that are not here are passed over.
   void Cancel(const std::vector<SequenceId>& ids);
   void ResetPrefixCache();
+  void PlaceAdapter(const AdapterPtr& adapter, Placement placement);
+  AdapterStats Adapters() const;
 
   // These read a snapshot, and do not wait for scheduling. Stats leaves out
   // the token counts, which depend on stop strings.
@@ -70,9 +72,10 @@ class Replicas final : public GroupListener {
   WorkerGroups& groups_;
   EventQueue& events_;
 
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::deque<Replica> replicas_;           // Guarded by mutex_.
   std::map<SequenceId, Sequence> parked_;  // Likewise. They await a restart.
+  std::vector<AdapterPtr> pins_;           // Likewise. For each new epoch.
 
   mutable std::mutex snapshot_mutex_;   // Taken after mutex_.
   std::vector<ReplicaStats> snapshot_;  // Guarded by snapshot_mutex_.

@@ -11,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "common/step.h"
+#include "coordinator/adapters/served_adapter.h"
 
 namespace quire {
 
@@ -32,6 +33,10 @@ struct GenerationRequest {
   bool include_stop_str_in_output = false;
   int64_t priority = 0;  // Lower runs sooner, under the priority policy.
   std::string cache_salt;
+  // Either may be null. Virtual tokens count against max_model_len, and show
+  // in nothing that the sink hears.
+  AdapterPtr prompt_adapter;
+  AdapterPtr lora;
   // Where latency metrics count from.
   std::chrono::steady_clock::time_point arrival =
       std::chrono::steady_clock::now();

@@ -6,6 +6,8 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <set>
+#include <string>
 
 #include "common/step.h"
 #include "coordinator/engine/request.h"
@@ -42,6 +44,13 @@ struct ReplicaStats {
   int64_t draft_tokens = 0;
   int64_t accepted_tokens = 0;
   std::array<int64_t, kMaxDraftTokens> accepted_per_position{};
+};
+
+// Over all replicas.
+struct AdapterStats {
+  std::set<std::string> running_loras;  // Names.
+  std::set<std::string> waiting_loras;
+  std::set<std::string> active_digests;  // Of the adapters in device slots.
 };
 
 // A choice that has ended. Phases that it never reached take 0 seconds.

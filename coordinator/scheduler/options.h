@@ -10,7 +10,7 @@ namespace quire {
 enum class SchedulingPolicy : uint8_t { kFcfs, kPriority };
 
 struct SchedulerOptions {
-  // These six must agree with the workers': see ClusterInfo::scheduler.
+  // These eight must agree with the workers': see ClusterInfo::scheduler.
   int32_t max_model_len = 0;
   int32_t max_num_seqs = 0;
   int32_t max_num_batched_tokens = 0;
@@ -19,6 +19,8 @@ struct SchedulerOptions {
   // The workers' own max_model_len, if the served length was cut to fit the
   // pool. Drafts may reach that far.
   int32_t worker_max_model_len = 0;
+  int32_t max_prompt_adapters = 0;  // Device slots.
+  int32_t max_loras = 0;
 
   bool enable_prefix_caching = true;
   SchedulingPolicy policy = SchedulingPolicy::kFcfs;

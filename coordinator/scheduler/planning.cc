@@ -29,9 +29,13 @@ std::optional<PlannedStep> Scheduler::Plan(int32_t draft_length) {
     }
     PlanDecoding(builder);
     PlanPrefills(builder);
+    prompt_adapters_.PlanPlacements(plan.adapter_loads);
+    loras_.PlanPlacements(plan.adapter_loads);
     PlanAdmissions(builder);
+    prompt_adapters_.EndPlan();
+    loras_.EndPlan();
   }
-  if (plan.rows.empty()) return std::nullopt;
+  if (plan.rows.empty() && plan.adapter_loads.empty()) return std::nullopt;
   plan.step = next_step_++;
   plan.releases.swap(releases_);
   in_flight_.push_back({plan.step, plan.rows, builder.summary});
@@ -65,7 +69,7 @@ bool Scheduler::PlanSuspect(Builder& builder) {
   }
   if (waiting_.empty()) return false;
   Entry& entry = *waiting_.begin()->second;
-  if (!entry.suspect()) return false;
+  if (!entry.suspect() || !HasAdapterSlots(entry)) return false;
   std::optional<std::vector<int32_t>> cached = TryToFit(entry);
   if (!cached) return false;
   if (in_flight_.empty()) Admit(entry, *std::move(cached), builder);
@@ -144,7 +148,9 @@ void Scheduler::PlanPrefills(Builder& builder) {
 // prompt at the head of the queue need not wait for all of them.
 int32_t Scheduler::TokensForShortPrompt(const Builder& builder) const {
   if (waiting_.empty() || free_slots_.empty()) return 0;
-  const int32_t length = waiting_.begin()->second->sequence.length();
+  const Entry& head = *waiting_.begin()->second;
+  if (!HasAdapterSlots(head)) return 0;
+  const int32_t length = head.sequence.length();
   const bool fits = BlocksFor(length) + num_running() <= pool_.num_available();
   return fits && length <= builder.tokens_left / 2 ? length : 0;
 }
@@ -173,16 +179,35 @@ void Scheduler::PlanChunk(Entry& entry, int32_t budget,
   builder.summary.prefill_tokens += num_tokens;
 }
 
-// Nothing overtakes the head of the queue, so a large request cannot starve.
+// Only a sequence without its adapter slots is overtaken, so a large request
+// cannot starve.
 void Scheduler::PlanAdmissions(Builder& builder) {
-  while (!waiting_.empty() && !builder.short_of_blocks &&
-         builder.tokens_left > 0 && builder.samples_left > 0) {
-    Entry& entry = *waiting_.begin()->second;
+  auto next = waiting_.begin();
+  while (next != waiting_.end() && !free_slots_.empty() &&
+         !builder.short_of_blocks && builder.tokens_left > 0 &&
+         builder.samples_left > 0) {
+    Entry& entry = *(next++)->second;
     if (entry.suspect()) return;
+    if (!HasAdapterSlots(entry)) continue;
+    if (!HasRoomToLoad(
+            builder.step.plan.adapter_loads,
+            prompt_adapters_.BytesToLoad(entry.sequence.prompt_adapter) +
+                loras_.BytesToLoad(entry.sequence.lora))) {
+      return;
+    }
     std::optional<std::vector<int32_t>> cached = TryToFit(entry);
     if (!cached || PrefixIsOnItsWay(entry.sequence, cached->size())) return;
     Admit(entry, *std::move(cached), builder);
   }
+}
+
+// Without taking those that the head of the queue has or waits for.
+bool Scheduler::HasAdapterSlots(const Entry& entry) const {
+  const Sequence& sequence = entry.sequence;
+  const Sequence& head = waiting_.begin()->second->sequence;
+  return prompt_adapters_.CanAcquire(sequence.prompt_adapter,
+                                     head.prompt_adapter) &&
+         loras_.CanAcquire(sequence.lora, head.lora);
 }
 
 // Returns the sequence's cached blocks, if there is a slot and room for the
@@ -224,6 +249,8 @@ void Scheduler::Admit(Entry& entry, std::vector<int32_t> cached,
   const auto num_cached = static_cast<int32_t>(cached.size());
   const int32_t computed = num_cached * options_.block_size;
   pool_.Hold(cached);
+  const Sequence& head = waiting_.begin()->second->sequence;
+  std::vector<AdapterLoad>& loads = builder.step.plan.adapter_loads;
   Tenancy& tenancy = entry.tenancy;
   tenancy = {.slot = free_slots_.back(),
              .first_step = next_step_,
@@ -231,7 +258,10 @@ void Scheduler::Admit(Entry& entry, std::vector<int32_t> cached,
              .num_published = num_cached,
              .prefill_end = sequence.length(),
              .computed = computed,
-             .planned = computed};
+             .planned = computed,
+             .prompt_adapter = prompt_adapters_.Acquire(
+                 sequence.prompt_adapter, head.prompt_adapter, loads),
+             .lora = loras_.Acquire(sequence.lora, head.lora, loads)};
   for (int32_t i = num_cached; i < BlocksFor(sequence.length()); ++i) {
     tenancy.blocks.push_back(pool_.Allocate());
   }
@@ -244,17 +274,21 @@ void Scheduler::Admit(Entry& entry, std::vector<int32_t> cached,
 
   PlannedStep& step = builder.step;
   if (sequence.cached_tokens < 0) {
-    sequence.cached_tokens = computed;
+    sequence.cached_tokens = std::max(computed - sequence.num_virtual(), 0);
     step.started.push_back(sequence.id);
-    if (options_.enable_prefix_caching) step.cache_queries += sequence.length();
-    step.cache_hits += computed;
+    if (options_.enable_prefix_caching) {
+      step.cache_queries += sequence.length() - sequence.num_virtual();
+    }
+    step.cache_hits += sequence.cached_tokens;
   }
   step.plan.admissions.push_back({.slot = tenancy.slot,
                                   .tokens = sequence.tokens,
                                   .prompt_length = sequence.prompt_length,
                                   .num_computed = computed,
                                   .max_length = sequence.max_length,
-                                  .sampling = sequence.sampling});
+                                  .sampling = sequence.sampling,
+                                  .prompt_adapter = tenancy.prompt_adapter,
+                                  .lora = tenancy.lora});
   if (!NeedsPromptLogprobs(sequence)) {
     step.plan.admissions.back().sampling.prompt_logprobs = -1;
   }

@@ -13,7 +13,8 @@ namespace {
 
 // The prompt logprobs that a chunk yields, starting at position `first`.
 int32_t NumScored(const Sequence& sequence, int32_t first, int32_t num_tokens) {
-  return std::clamp(sequence.prompt_length - 1 - first, 0, num_tokens);
+  const int32_t end = std::min(first + num_tokens, sequence.prompt_length - 1);
+  return std::max(end - std::max(first, sequence.num_virtual()), 0);
 }
 
 // Returns what is wrong with a row's result, if anything.
@@ -44,7 +45,8 @@ std::string_view FindFault(const Sequence& sequence, int32_t computed,
 void KeepPromptLogprobs(Sequence& sequence, int32_t first,
                         std::vector<PositionLogprobs> scored) {
   if (!NeedsPromptLogprobs(sequence)) return;
-  for (size_t i = sequence.prompt_logprobs.size() - first; i < scored.size();
+  const int32_t before = std::max(first - sequence.num_virtual(), 0);
+  for (size_t i = sequence.prompt_logprobs.size() - before; i < scored.size();
        ++i) {
     sequence.prompt_logprobs.push_back(std::move(scored[i]));
   }
@@ -84,11 +86,16 @@ void CountDrafts(const RowResult& result, StepSummary& summary) {
 bool NeedsPromptLogprobs(const Sequence& sequence) {
   return sequence.sampling.prompt_logprobs >= 0 &&
          sequence.length() == sequence.prompt_length &&
-         std::ssize(sequence.prompt_logprobs) < sequence.prompt_length - 1;
+         std::ssize(sequence.prompt_logprobs) <
+             sequence.prompt_length - sequence.num_virtual() - 1;
 }
 
 Scheduler::Scheduler(const SchedulerOptions& options, int32_t num_blocks)
-    : options_(options), pool_(num_blocks), slots_(options.max_num_seqs) {
+    : options_(options),
+      pool_(num_blocks),
+      prompt_adapters_(options.max_prompt_adapters),
+      loras_(options.max_loras),
+      slots_(options.max_num_seqs) {
   CHECK_GE(num_blocks, BlocksFor(options.max_model_len));
   CHECK_LE(options.max_drafts, kMaxDraftTokens);
   for (int32_t slot = options.max_num_seqs - 1; slot >= 0; --slot) {
@@ -210,11 +217,13 @@ void Scheduler::Advance(Entry& entry, int32_t computed) {
   }
 }
 
-// The slot and blocks can go into the very next plan, because the device runs
+// The slots and blocks can go into the very next plan, because the device runs
 // it after any step that still uses them.
 void Scheduler::Vacate(Entry& entry) {
   const int32_t slot = entry.tenancy.slot;
   pool_.Release(entry.tenancy.blocks);
+  prompt_adapters_.Release(entry.tenancy.prompt_adapter);
+  loras_.Release(entry.tenancy.lora);
   slots_[slot] = nullptr;
   free_slots_.push_back(slot);
   releases_.push_back(slot);
@@ -244,6 +253,20 @@ std::vector<Sequence> Scheduler::Evacuate() && {
   return sequences;
 }
 
+void Scheduler::CollectLoraNames(std::set<std::string>& running,
+                                 std::set<std::string>& waiting) const {
+  for (const auto& [id, entry] : entries_) {
+    if (const AdapterPtr& lora = entry->sequence.lora) {
+      (entry->running ? running : waiting).insert(lora->name);
+    }
+  }
+}
+
+void Scheduler::CollectActiveDigests(std::set<std::string>& digests) const {
+  prompt_adapters_.CollectDigests(digests);
+  loras_.CollectDigests(digests);
+}
+
 int32_t Scheduler::CachedTokens(const Sequence& sequence) const {
   return static_cast<int32_t>(pool_.Find(ReusableKeys(sequence)).size()) *
          options_.block_size;
@@ -254,9 +277,10 @@ int32_t Scheduler::CachedTokens(const Sequence& sequence) const {
 std::span<const BlockKey> Scheduler::ReusableKeys(
     const Sequence& sequence) const {
   if (!options_.enable_prefix_caching) return {};
-  const size_t num_tokens = NeedsPromptLogprobs(sequence)
-                                ? sequence.prompt_logprobs.size()
-                                : sequence.tokens.size() - 1;
+  const size_t num_tokens =
+      NeedsPromptLogprobs(sequence)
+          ? sequence.num_virtual() + sequence.prompt_logprobs.size()
+          : sequence.tokens.size() - 1;
   const std::span<const BlockKey> keys = sequence.keys.keys();
   return keys.first(std::min(keys.size(), num_tokens / options_.block_size));
 }

@@ -8,7 +8,9 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -17,6 +19,7 @@
 #include "absl/status/statusor.h"
 #include "common/step.h"
 #include "coordinator/cache/block_pool.h"
+#include "coordinator/scheduler/adapter_slots.h"
 #include "coordinator/scheduler/options.h"
 #include "coordinator/scheduler/sequence.h"
 
@@ -40,7 +43,7 @@ struct AppliedStep {
 // Sequences are ranked by priority, under that policy, and then by id. They
 // are admitted in rank order, with blocks for all their tokens, so only
 // decoding can run out of blocks. That preempts the running sequence of the
-// lowest rank.
+// lowest rank. Only a sequence that waits for an adapter slot is overtaken.
 class Scheduler {
  public:
   // The pool must hold max_model_len tokens, and any drafts beyond them.
@@ -51,8 +54,8 @@ class Scheduler {
   // Returns whether the sequence was here. Its rows in flight are dropped.
   bool Cancel(SequenceId id);
 
-  // The next step, unless there is nothing to run or kMaxStepsInFlight are in
-  // flight. Decoding rows get `draft_length` drafts, or as many as fit.
+  // The next step, unless there is nothing to run or load, or kMaxStepsInFlight
+  // are in flight. Decoding rows get `draft_length` drafts, or as many as fit.
   std::optional<PlannedStep> Plan(int32_t draft_length);
 
   // Takes the result of the oldest step in flight. Sequences that end are
@@ -62,6 +65,15 @@ class Scheduler {
   // Gives up every sequence, in rank order, after the group has failed. Those
   // with a row in flight are charged a death.
   std::vector<Sequence> Evacuate() &&;
+
+  // Pins must leave a slot of each kind unpinned.
+  void PlaceAdapter(const AdapterPtr& adapter, Placement placement) {
+    (adapter->is_lora() ? loras_ : prompt_adapters_).Place(adapter, placement);
+  }
+  // These add to their arguments.
+  void CollectLoraNames(std::set<std::string>& running,
+                        std::set<std::string>& waiting) const;
+  void CollectActiveDigests(std::set<std::string>& digests) const;
 
   DraftRoom draft_room() const;
   // How many of the sequence's tokens an admission now would find cached.
@@ -89,6 +101,8 @@ class Scheduler {
     // been computed, and at most `planned + pending_drafts`.
     int32_t planned = 0;
     int32_t pending_drafts = 0;
+    int32_t prompt_adapter = -1;  // Adapter slots.
+    int32_t lora = -1;
   };
 
   struct Entry {
@@ -133,6 +147,7 @@ class Scheduler {
   int32_t TokensForShortPrompt(const Builder& builder) const;
   void PlanChunk(Entry& entry, int32_t budget, Builder& builder) const;
   void PlanAdmissions(Builder& builder);
+  bool HasAdapterSlots(const Entry& entry) const;
   std::optional<std::vector<int32_t>> TryToFit(Entry& entry);
   bool PrefixIsOnItsWay(const Sequence& sequence, size_t num_cached) const;
   void Admit(Entry& entry, std::vector<int32_t> cached, Builder& builder);
@@ -151,6 +166,8 @@ class Scheduler {
 
   SchedulerOptions options_;
   BlockPool pool_;
+  AdapterSlots prompt_adapters_;
+  AdapterSlots loras_;
   absl::flat_hash_map<SequenceId, std::unique_ptr<Entry>> entries_;
   std::map<Rank, Entry*> waiting_;
   std::vector<Entry*> running_;  // In rank order.

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/step.h"
+#include "coordinator/adapters/served_adapter.h"
 #include "coordinator/cache/key_chain.h"
 
 namespace quire {
@@ -26,9 +27,12 @@ struct Sequence {
   SamplingParams sampling;
   std::vector<int32_t> end_tokens;  // Sorted. Generating one ends the sequence.
   KeyChain keys;                    // May already cover some of `tokens`.
+  // With this, `tokens` and the lengths begin with placeholders: see Admission.
+  AdapterPtr prompt_adapter;
+  AdapterPtr lora;
 
   // The rest is the scheduler's record.
-  int32_t cached_tokens = -1;  // At the first admission; -1 before it.
+  int32_t cached_tokens = -1;  // Real ones, at the first admission, or -1.
   std::vector<PositionLogprobs> prompt_logprobs;  // Until the first token.
   int32_t furthest_computed = 0;                  // In any admission.
   // Group failures with a row of this sequence in flight, since
@@ -36,6 +40,7 @@ struct Sequence {
   int32_t deaths = 0;
 
   int32_t length() const { return static_cast<int32_t>(tokens.size()); }
+  int32_t num_virtual() const { return NumVirtualTokens(prompt_adapter); }
 };
 
 // A sequence with this many deaths runs alone until it makes progress, so that

@@ -1,6 +1,6 @@
 // Drives the real scheduler and cache with random arrivals, cancellations,
-// drafts and failures, against a stand-in model. A run depends on its seed
-// alone: QUIRE_SIMULATION_SEED=N repeats one.
+// drafts, adapters and failures, against a stand-in model. A run depends on its
+// seed alone: QUIRE_SIMULATION_SEED=N repeats one.
 
 #include <gtest/gtest.h>
 
@@ -11,6 +11,7 @@
 #include <map>
 #include <optional>
 #include <random>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -33,6 +34,17 @@ struct Coverage {
   int64_t cache_hits = 0;
   int64_t multi_token_results = 0;
   int64_t isolated = 0;
+  int64_t adapter_loads = 0;
+  int64_t evictions = 0;
+  int64_t pins = 0;
+  int64_t retired_in_use = 0;  // Replaced or removed.
+};
+
+// What a name stands for at present.
+struct NamedAdapter {
+  AdapterPtr adapter;  // Null once removed.
+  bool pinned = false;
+  bool seen_in_slot = false;  // Since it was pinned, in this epoch.
 };
 
 // What serial execution gives, and how much of it has been seen.
@@ -70,6 +82,14 @@ class Simulation {
                                    : SchedulingPolicy::kFcfs,
                 .long_prefill_token_threshold = OneIn(4) ? Uniform(1, 9) : 0,
                 .attention_parity_length = OneIn(2) ? Uniform(4, 64) : 0};
+    if (!OneIn(3)) {
+      options_.max_prompt_adapters = Uniform(0, 3);
+      options_.max_loras = Uniform(0, 3);
+    }
+    if (options_.max_prompt_adapters > 0) prompt_adapters_.resize(5);
+    if (options_.max_loras > 0) loras_.resize(5);
+    for (NamedAdapter& named : prompt_adapters_) Replace(named, false);
+    for (NamedAdapter& named : loras_) Replace(named, true);
     int32_t reach = options_.max_model_len;
     if (OneIn(4)) {
       options_.worker_max_model_len = 2 * options_.max_model_len;
@@ -85,6 +105,7 @@ class Simulation {
     for (int i = 0; i < kActionsPerRun && !Failed(); ++i) {
       Act();
       CheckAccounts();
+      CheckPins(/*idle=*/false);
     }
     for (int i = 0; i < kStepsToDrain && !Failed(); ++i) {
       Plan();
@@ -95,6 +116,7 @@ class Simulation {
     if (Failed()) return;
     ASSERT_EQ(live_.size(), 0U) << "sequences are stuck";
     CheckAccounts();
+    CheckPins(/*idle=*/true);
     coverage_.preemptions += scheduler_->num_preemptions();
   }
 
@@ -107,6 +129,7 @@ class Simulation {
   bool OneIn(int32_t odds) { return Uniform(1, odds) == 1; }
 
   void Act() {
+    if (OneIn(10)) ChangeAdapter();
     const int32_t roll = Uniform(0, 99);
     if (roll < 10) {
       Arrive();
@@ -125,8 +148,71 @@ class Simulation {
     }
   }
 
+  void ChangeAdapter() {
+    const bool lora = OneIn(2);
+    std::vector<NamedAdapter>& all = lora ? loras_ : prompt_adapters_;
+    if (all.empty()) return;
+    NamedAdapter& named = all[random_() % all.size()];
+    const int32_t roll = named.adapter ? Uniform(0, 5) : 0;
+    if (roll == 0) {
+      Replace(named, lora);
+    } else if (roll == 1) {
+      Remove(named);
+    } else if (roll == 2) {
+      scheduler_->PlaceAdapter(named.adapter, OneIn(2)
+                                                  ? Placement::kActivate
+                                                  : Placement::kDeactivate);
+    } else if (named.pinned) {
+      SetPinned(named, false);
+    } else if (std::ranges::count_if(all, &NamedAdapter::pinned) + 1 <
+               (lora ? options_.max_loras : options_.max_prompt_adapters)) {
+      SetPinned(named, true);
+    }
+  }
+
+  void SetPinned(NamedAdapter& named, bool pinned) {
+    if (named.pinned == pinned) return;
+    named.pinned = pinned;
+    named.seen_in_slot = false;
+    coverage_.pins += pinned ? 1 : 0;
+    scheduler_->PlaceAdapter(named.adapter,
+                             pinned ? Placement::kPin : Placement::kUnpin);
+  }
+
+  void Remove(NamedAdapter& named) {
+    if (!named.adapter) return;
+    SetPinned(named, false);
+    scheduler_->PlaceAdapter(named.adapter, Placement::kDeactivate);
+    coverage_.retired_in_use += named.adapter.use_count() > 1 ? 1 : 0;
+    named.adapter = nullptr;
+  }
+
+  // Contents sometimes repeat, under the same name or another.
+  void Replace(NamedAdapter& named, bool lora) {
+    const bool pinned = named.pinned;
+    Remove(named);
+    const int32_t contents = Uniform(0, 11);
+    named.adapter = MakeAdapter("", std::to_string(contents),
+                                lora ? 0 : 1 + (contents % 6));
+    SetPinned(named, pinned);
+  }
+
+  AdapterPtr PickAdapter(const std::vector<NamedAdapter>& all) {
+    if (all.empty() || OneIn(3)) return nullptr;
+    return all[random_() % all.size()].adapter;
+  }
+
   void StartEpoch() {
     scheduler_.emplace(options_, num_blocks_);
+    written_.clear();
+    for (auto* all : {&prompt_adapters_, &loras_}) {
+      for (NamedAdapter& named : *all) {
+        named.seen_in_slot = false;
+        if (named.pinned) {
+          scheduler_->PlaceAdapter(named.adapter, Placement::kPin);
+        }
+      }
+    }
     device_.emplace(options_, num_blocks_, kVocabSize, Uniform(0, 4) / 4.0,
                     random_());
     plans_.clear();
@@ -134,12 +220,12 @@ class Simulation {
   }
 
   // Often the start of an earlier conversation, output included.
-  std::vector<int32_t> NewPrompt() {
+  std::vector<int32_t> NewPrompt(int32_t longest) {
     std::vector<int32_t> prompt;
     if (!history_.empty() && !OneIn(3)) {
       prompt = history_[random_() % history_.size()];
     }
-    const int32_t length = Uniform(1, options_.max_model_len - 1);
+    const int32_t length = Uniform(1, longest);
     prompt.resize(std::min<size_t>(prompt.size(), length));
     while (std::ssize(prompt) < length) {
       prompt.push_back(Uniform(0, kVocabSize - 1));
@@ -148,24 +234,32 @@ class Simulation {
   }
 
   void Arrive() {
-    const int32_t adapter = OneIn(4) ? 1 : 0;
+    const AdapterPtr prompt_adapter = PickAdapter(prompt_adapters_);
+    const AdapterPtr lora = PickAdapter(loras_);
+    const int32_t num_virtual = NumVirtualTokens(prompt_adapter);
+    const std::vector<int32_t> prompt =
+        NewPrompt(options_.max_model_len - 1 - num_virtual);
+    const std::string digests = (prompt_adapter ? prompt_adapter->digest : "") +
+                                "+" + (lora ? lora->digest : "");
     Sequence sequence{.id = ++last_id_,
                       .priority = Uniform(-1, 1),
-                      .tokens = NewPrompt(),
-                      .sampling = {.top_k = adapter,
-                                   .seed = random_() % 3,
+                      .tokens = prompt,
+                      .sampling = {.seed = random_() % 3,
                                    .logprobs = OneIn(3) ? 0 : -1,
                                    .prompt_logprobs = OneIn(5) ? 0 : -1},
-                      .keys = KeyChain(std::to_string(adapter), "")};
+                      .keys = KeyChain(digests, "", num_virtual),
+                      .prompt_adapter = prompt_adapter,
+                      .lora = lora};
+    sequence.tokens.insert(sequence.tokens.begin(), num_virtual, prompt[0]);
     sequence.prompt_length = sequence.length();
     sequence.max_length =
         Uniform(sequence.length() + 1, options_.max_model_len);
     if (OneIn(2)) sequence.end_tokens = {0};
 
     Expectation& expected = live_[sequence.id];
-    expected.run =
-        RunSerially(sequence.tokens, sequence.sampling,
-                    sequence.max_length - sequence.length(), kVocabSize);
+    expected.run = RunSerially(prompt, sequence.sampling,
+                               sequence.max_length - sequence.length(),
+                               kVocabSize, prompt_adapter, lora);
     expected.logprobs = sequence.sampling.logprobs >= 0;
     if (sequence.sampling.prompt_logprobs < 0) {
       expected.run.prompt_logprobs.clear();
@@ -176,7 +270,7 @@ class Simulation {
       output.erase(end + 1, output.end());
       expected.end = SequenceEnd::kEndToken;
     }
-    std::vector<int32_t>& whole = history_.emplace_back(sequence.tokens);
+    std::vector<int32_t>& whole = history_.emplace_back(prompt);
     whole.insert(whole.end(), output.begin(), output.end());
     scheduler_->Add(std::move(sequence));
   }
@@ -204,6 +298,11 @@ class Simulation {
     ASSERT_TRUE(step || !must_plan) << "the device is left idle";
     if (!step) return;
     coverage_.cache_hits += step->cache_hits;
+    for (const AdapterLoad& load : step->plan.adapter_loads) {
+      const bool lora = load.files->config == "0";
+      ++coverage_.adapter_loads;
+      coverage_.evictions += written_.emplace(lora, load.slot).second ? 0 : 1;
+    }
     plans_.push_back(std::move(step->plan));
   }
 
@@ -250,6 +349,20 @@ class Simulation {
     ASSERT_EQ(scheduler.pool().num_held() > 0, scheduler.num_running() > 0);
   }
 
+  // A pinned adapter keeps its slot, and has one by the time all is idle.
+  void CheckPins(bool idle) {
+    std::set<std::string> active;
+    scheduler_->CollectActiveDigests(active);
+    for (auto* all : {&prompt_adapters_, &loras_}) {
+      for (NamedAdapter& named : *all) {
+        if (!named.pinned) continue;
+        const bool in_slot = active.contains(named.adapter->digest);
+        ASSERT_TRUE(in_slot || (!named.seen_in_slot && !idle));
+        named.seen_in_slot = in_slot;
+      }
+    }
+  }
+
   std::mt19937 random_;
   Coverage& coverage_;
   SchedulerOptions options_;
@@ -261,6 +374,9 @@ class Simulation {
   std::deque<StepResult> results_;  // Run, and not yet applied.
   std::map<SequenceId, Expectation> live_;
   std::vector<std::vector<int32_t>> history_;
+  std::vector<NamedAdapter> prompt_adapters_;
+  std::vector<NamedAdapter> loras_;
+  std::set<std::pair<bool, int32_t>> written_;  // Adapter slots, by kind.
   SequenceId last_id_ = 0;
 };
 
@@ -276,7 +392,9 @@ TEST(SimulationTest, OutputsEqualSerialExecutionAndNothingLeaks) {
   }
   for (const int64_t count :
        {coverage.finished, coverage.cancelled, coverage.preemptions,
-        coverage.cache_hits, coverage.multi_token_results, coverage.isolated}) {
+        coverage.cache_hits, coverage.multi_token_results, coverage.isolated,
+        coverage.adapter_loads, coverage.evictions, coverage.pins,
+        coverage.retired_in_use}) {
     EXPECT_GT(count, kRuns / 3);
   }
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <memory>
 
 #include "common/worker_options.h"
 
@@ -26,28 +27,53 @@ PositionLogprobs Score(uint64_t context, int32_t token) {
   return {.chosen = {token, -static_cast<float>(Mix(context, token) >> 44)}};
 }
 
-uint64_t KvOf(uint64_t context, int32_t token, const SamplingParams& sampling) {
-  return Mix(Mix(context + 1, token), sampling.top_k);
+// `input` is a token or, at a virtual position, the prompt adapter's hash.
+uint64_t KvOf(uint64_t context, uint64_t input, uint64_t lora) {
+  return Mix(Mix(context + 1, input), lora);
+}
+
+uint64_t Hash(const AdapterFiles& files) {
+  uint64_t hash = 1;
+  for (const char byte : files.weights) hash = Mix(hash, byte);
+  return hash;
 }
 
 }  // namespace
 
+AdapterPtr MakeAdapter(const std::string& name, const std::string& contents,
+                       int32_t num_virtual_tokens) {
+  const std::string config = std::to_string(num_virtual_tokens);
+  return std::make_shared<ServedAdapter>(ServedAdapter{
+      .name = name,
+      .digest = config + ":" + contents,
+      .kind = num_virtual_tokens > 0 ? AdapterKind::kEmbeddings
+                                     : AdapterKind::kLora,
+      .num_virtual_tokens = num_virtual_tokens,
+      .files = std::make_shared<AdapterFiles>(AdapterFiles{config, contents})});
+}
+
 SerialRun RunSerially(const std::vector<int32_t>& prompt,
                       const SamplingParams& sampling, int32_t num_tokens,
-                      int32_t vocab_size) {
+                      int32_t vocab_size, const AdapterPtr& prompt_adapter,
+                      const AdapterPtr& lora) {
   SerialRun run;
+  const uint64_t lora_hash = lora ? Hash(*lora->files) : 0;
   uint64_t context = 0;
+  for (int32_t i = 0; i < NumVirtualTokens(prompt_adapter); ++i) {
+    context =
+        Mix(context, KvOf(context, Hash(*prompt_adapter->files), lora_hash));
+  }
   for (size_t i = 0; i < prompt.size(); ++i) {
     if (i > 0) {
       run.prompt_logprobs.push_back(Score(context, prompt[i]).chosen.logprob);
     }
-    context = Mix(context, KvOf(context, prompt[i], sampling));
+    context = Mix(context, KvOf(context, prompt[i], lora_hash));
   }
   for (int32_t i = 0; i < num_tokens; ++i) {
     const int32_t token = Sample(context, sampling, vocab_size);
     run.tokens.push_back(token);
     run.logprobs.push_back(Score(context, token).chosen.logprob);
-    context = Mix(context, KvOf(context, token, sampling));
+    context = Mix(context, KvOf(context, token, lora_hash));
   }
   return run;
 }
@@ -59,14 +85,16 @@ StandIn::StandIn(const SchedulerOptions& limits, int32_t num_blocks,
       accepts_(acceptance),
       random_(seed),
       kv_(static_cast<size_t>(num_blocks) * limits.block_size),
-      slots_(limits.max_num_seqs) {
+      slots_(limits.max_num_seqs),
+      prompt_adapters_(limits.max_prompt_adapters),
+      loras_(limits.max_loras) {
   limits_.max_model_len =
       std::max(limits.max_model_len, limits.worker_max_model_len);
 }
 
 StepResult StandIn::Run(const StepPlan& plan) {
   CHECK_EQ(plan.step, ++last_step_);
-  CHECK(!plan.rows.empty());
+  CHECK(!plan.rows.empty() || !plan.adapter_loads.empty());
   Update(plan);
   StepResult result{.step = plan.step, .device_seconds = 1e-3};
   int32_t num_tokens = 0;
@@ -96,12 +124,36 @@ bool StandIn::Touches(const StepPlan& plan, uint64_t seed) const {
   });
 }
 
+void StandIn::Load(const AdapterLoad& load) {
+  const int32_t num_virtual_tokens = std::stoi(load.files->config);
+  const bool lora = num_virtual_tokens == 0;
+  for (const std::optional<Slot>& slot : slots_) {
+    if (!slot) continue;
+    CHECK_NE(lora ? slot->state.lora : slot->state.prompt_adapter, load.slot)
+        << "an adapter in use is overwritten";
+  }
+  AdapterSlot& target = (lora ? loras_ : prompt_adapters_).at(load.slot);
+  CHECK_LT(target.loaded_in_step, last_step_) << "loaded twice in a plan";
+  target = {Hash(*load.files), num_virtual_tokens, last_step_};
+}
+
+int32_t StandIn::NumVirtual(const Admission& state) const {
+  return state.prompt_adapter < 0
+             ? 0
+             : prompt_adapters_.at(state.prompt_adapter).num_virtual_tokens;
+}
+
 void StandIn::Update(const StepPlan& plan) {
   for (const int32_t slot : plan.releases) {
     CHECK(slots_.at(slot));
     slots_[slot].reset();
   }
+  for (const AdapterLoad& load : plan.adapter_loads) Load(load);
   for (const Admission& admission : plan.admissions) {
+    const int32_t num_virtual = NumVirtual(admission);
+    for (int32_t i = 0; i < num_virtual; ++i) {
+      CHECK_EQ(admission.tokens[i], admission.tokens.at(num_virtual));
+    }
     CHECK(!slots_.at(admission.slot));
     CHECK_LT(admission.num_computed, std::ssize(admission.tokens));
     CHECK_GT(admission.max_length, std::ssize(admission.tokens));
@@ -135,6 +187,7 @@ RowResult StandIn::RunRow(const StepRow& row) {
   while (state.num_computed < end) {
     context = Compute(slot, state.num_computed++);
     if (state.sampling.prompt_logprobs >= 0 &&
+        state.num_computed > NumVirtual(state) &&
         state.num_computed < state.prompt_length) {
       result.prompt_logprobs.push_back(
           Score(context, state.tokens[state.num_computed]));
@@ -169,8 +222,12 @@ uint64_t StandIn::Compute(const Slot& slot, int32_t position) {
   ++tokens_computed_;
   uint64_t context = 0;
   for (int32_t i = 0; i < position; ++i) context = Mix(context, Kv(slot, i));
+  const Admission& state = slot.state;
+  const uint64_t input = position < NumVirtual(state)
+                             ? prompt_adapters_[state.prompt_adapter].hash
+                             : state.tokens.at(position);
   Kv(slot, position) =
-      KvOf(context, slot.state.tokens.at(position), slot.state.sampling);
+      KvOf(context, input, state.lora < 0 ? 0 : loras_.at(state.lora).hash);
   return Mix(context, Kv(slot, position));
 }
 

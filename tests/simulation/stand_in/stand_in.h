@@ -7,15 +7,20 @@
 #include <cstdint>
 #include <optional>
 #include <random>
+#include <string>
 #include <vector>
 
 #include "common/step.h"
+#include "coordinator/adapters/served_adapter.h"
 #include "coordinator/scheduler/options.h"
 
 namespace quire {
 
-// The model, run with no cache, batch or draft. `sampling.top_k` stands for an
-// adapter: it changes the KV.
+// An adapter for the stand-in: a LoRA if it has no virtual tokens.
+AdapterPtr MakeAdapter(const std::string& name, const std::string& contents,
+                       int32_t num_virtual_tokens);
+
+// The model, run with no cache, batch or draft. `prompt` has no placeholders.
 struct SerialRun {
   std::vector<int32_t> tokens;
   std::vector<float> logprobs;
@@ -23,7 +28,9 @@ struct SerialRun {
 };
 SerialRun RunSerially(const std::vector<int32_t>& prompt,
                       const SamplingParams& sampling, int32_t num_tokens,
-                      int32_t vocab_size);
+                      int32_t vocab_size,
+                      const AdapterPtr& prompt_adapter = nullptr,
+                      const AdapterPtr& lora = nullptr);
 
 // It aborts on a plan that breaks the contract in common/step.h.
 class StandIn {
@@ -45,6 +52,14 @@ class StandIn {
     std::vector<int32_t> blocks;
   };
 
+  struct AdapterSlot {
+    uint64_t hash = 0;  // Of the weights.
+    int32_t num_virtual_tokens = 0;
+    int64_t loaded_in_step = 0;
+  };
+
+  void Load(const AdapterLoad& load);
+  int32_t NumVirtual(const Admission& state) const;
   void Update(const StepPlan& plan);
   RowResult RunRow(const StepRow& row);
   void ScribbleDrafts(const Slot& slot);
@@ -57,6 +72,8 @@ class StandIn {
   std::mt19937 random_;
   std::vector<uint64_t> kv_;
   std::vector<std::optional<Slot>> slots_;
+  std::vector<AdapterSlot> prompt_adapters_;
+  std::vector<AdapterSlot> loras_;
   int64_t last_step_ = 0;
   int64_t tokens_computed_ = 0;
 };

@@ -8,6 +8,8 @@
 #include <memory>
 #include <numeric>
 #include <random>
+#include <set>
+#include <string>
 #include <thread>
 
 #include "coordinator/text/detokenizer.h"
@@ -41,7 +43,8 @@ GenerationRequest Request(int32_t first, int32_t length, int32_t max_tokens) {
 Tokens Expected(const GenerationRequest& request, int32_t choice = 0) {
   SamplingParams sampling = request.sampling;
   sampling.choice = choice;
-  return RunSerially(request.prompt, sampling, request.max_tokens, kVocabSize)
+  return RunSerially(request.prompt, sampling, request.max_tokens, kVocabSize,
+                     request.prompt_adapter, request.lora)
       .tokens;
 }
 
@@ -409,6 +412,76 @@ TEST_F(EngineTest, ConcurrentClientsSurvivePreemptionCancelsAndRestarts) {
                                     std::jthread(client, 2)};
   }
   ExpectIdle();
+}
+
+TEST_F(EngineTest, VirtualTokensAreSharedAndNeverShow) {
+  options_.scheduler.max_prompt_adapters = 1;
+  Start();
+  GenerationRequest request = Request(100, 11, 5);
+  request.prompt_adapter = MakeAdapter("soft", "1", 41);
+  request.sampling.prompt_logprobs = 0;
+  const auto first = Submit(request);
+  ASSERT_TRUE(first->Wait().ok());
+  EXPECT_EQ(first->choices[0].tokens, Expected(request));
+  EXPECT_EQ(first->choices[0].text, Text(request, Expected(request)));
+  EXPECT_EQ(first->usage.prompt_tokens, 11);
+  EXPECT_EQ(first->prompt->logprobs.size(), 10U);
+
+  request.sampling.prompt_logprobs = -1;
+  const auto again = Submit(request);
+  ASSERT_TRUE(again->Wait().ok());
+  EXPECT_EQ(again->usage.cached_tokens, 48 - 41);
+
+  const int64_t before = groups_->tokens_computed();
+  request.prompt = {7, 8};
+  request.max_tokens = 1;
+  const auto other = Submit(request);
+  ASSERT_TRUE(other->Wait().ok());
+  EXPECT_EQ(other->choices[0].tokens, Expected(request));
+  EXPECT_EQ(other->usage.cached_tokens, 0);
+  EXPECT_EQ(groups_->tokens_computed() - before, 1 + 2);
+}
+
+TEST_F(EngineTest, VirtualTokensUseContext) {
+  options_.scheduler.max_prompt_adapters = 1;
+  Start();
+  GenerationRequest request = Request(100, 26, 50);
+  request.prompt_adapter = MakeAdapter("soft", "1", 100);
+  EXPECT_EQ(Generate(request).tokens, First(Expected(request), 2));
+  request.prompt.resize(28);
+  EXPECT_TRUE(absl::IsInvalidArgument(Refusal(request)));
+  request.prompt.resize(1);
+  request.lora = MakeAdapter("off", "1", 0);
+  EXPECT_TRUE(absl::IsInvalidArgument(Refusal(request)));
+}
+
+TEST_F(EngineTest, AdaptersAndPinsOutlastARestart) {
+  using Names = std::set<std::string>;
+  options_.scheduler.max_prompt_adapters = 1;
+  options_.scheduler.max_loras = 2;
+  Start();
+  groups_->AllowSteps(0);
+  const AdapterPtr pinned = MakeAdapter("pinned", "0", 0);
+  engine_->PlaceAdapter(pinned, Placement::kPin);
+  GenerationRequest one = Request(100, 9, 20);
+  GenerationRequest two = one;
+  one.lora = MakeAdapter("one", "1", 0);
+  two.lora = MakeAdapter("two", "2", 0);
+  two.prompt_adapter = MakeAdapter("soft", "3", 5);
+  const auto first = Submit(one);
+  const auto second = Submit(two);
+  EXPECT_EQ(engine_->Adapters().running_loras, Names{"one"});
+  EXPECT_EQ(engine_->Adapters().waiting_loras, Names{"two"});
+  groups_->AllowSteps(4);
+  first->WaitForTokens(2);
+  groups_->Inject(0, Fault::kRestart);
+  groups_->AllowSteps(kEndless);
+  ASSERT_TRUE(first->Wait().ok() && second->Wait().ok());
+  EXPECT_EQ(first->choices[0].tokens, Expected(one));
+  EXPECT_EQ(second->choices[0].tokens, Expected(two));
+  EXPECT_EQ(
+      engine_->Adapters().active_digests,
+      (Names{pinned->digest, two.lora->digest, two.prompt_adapter->digest}));
 }
 
 }  // namespace

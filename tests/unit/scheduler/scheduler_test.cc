@@ -304,5 +304,57 @@ TEST_F(SchedulerTest, AfterTwoDeathsEachSequenceRunsAloneUntilItAdvances) {
   EXPECT_EQ(Plan(), "1/1 1/1");
 }
 
+TEST_F(SchedulerTest, OthersPassAWaitForAnAdapterSlotButCannotProlongIt) {
+  options_.max_loras = 1;
+  Start();
+  const AdapterPtr first = MakeAdapter("first", "1", 0);
+  const AdapterPtr second = MakeAdapter("second", "2", 0);
+  SequenceId id = 0;
+  for (const AdapterPtr& lora : {first, second, first, AdapterPtr()}) {
+    Sequence sequence = Make(++id, 4, 3);
+    sequence.lora = lora;
+    scheduler_->Add(std::move(sequence));
+  }
+  Plan();
+  EXPECT_EQ(started_, (Ids{1, 4}));
+  EXPECT_EQ(Drain(), (Ids{1, 4, 2, 3}));
+}
+
+TEST_F(SchedulerTest, EvictsTheLeastRecentlyUsedAdapterThatIsNotPinned) {
+  options_.max_loras = 3;
+  Start();
+  scheduler_->PlaceAdapter(MakeAdapter("", "pinned", 0), Placement::kPin);
+  SequenceId id = 0;
+  std::string loads;
+  for (const char* contents : {"a", "b", "a", "c", "a", "b", "pinned"}) {
+    Sequence sequence = Make(++id, 4, 1);
+    sequence.lora = MakeAdapter("", contents, 0);
+    scheduler_->Add(std::move(sequence));
+    Plan();
+    for (const AdapterLoad& load : plans_.back().adapter_loads) {
+      loads += load.files->weights + " ";
+    }
+    Drain();
+  }
+  EXPECT_EQ(loads, "pinned a b c b ");
+}
+
+TEST_F(SchedulerTest, SpreadsLargeAdapterLoadsOverPlans) {
+  options_.max_loras = 4;
+  Start();
+  const auto files = std::make_shared<AdapterFiles>(
+      AdapterFiles{"0", std::string(kAdapterBytesPerPlan * 3 / 8, 'w')});
+  for (SequenceId id = 1; id <= 3; ++id) {
+    Sequence sequence = Make(id, 4, 1);
+    sequence.lora = std::make_shared<ServedAdapter>(
+        ServedAdapter{.digest = std::to_string(id),
+                      .kind = AdapterKind::kLora,
+                      .files = files});
+    scheduler_->Add(std::move(sequence));
+  }
+  EXPECT_EQ(Plan(), "4/1 4/1");
+  EXPECT_EQ(Plan(), "4/1");
+}
+
 }  // namespace
 }  // namespace quire

@@ -1,0 +1,1 @@
+quire_library(quire_adapters quire_adapter quire_text OpenSSL::Crypto)

@@ -1,0 +1,131 @@
+#include "coordinator/adapters/adapter_folder.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <string_view>
+#include <system_error>
+
+#include "common/file.h"
+#include "common/json_field.h"
+#include "common/status.h"
+#include "coordinator/adapters/served_adapter.h"
+
+namespace quire {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr char kConfigName[] = "adapter_config.json";
+constexpr char kWeightsName[] = "adapter_model.safetensors";
+constexpr char kPickleName[] = "adapter_model.bin";
+
+absl::Status RefusePickle(std::string_view what) {
+  return InvalidArgument(
+      what,
+      " is a pickle, which can run code, and is never read. If you trust it, "
+      "convert it with safetensors.torch.save_file(torch.load(\"",
+      kPickleName, "\", weights_only=True), \"", kWeightsName, "\")");
+}
+
+absl::Status CheckSize(std::string_view name, int64_t size, int64_t limit) {
+  if (size <= limit) return absl::OkStatus();
+  return InvalidArgument(name, " has ", size, " bytes; the limit is ",
+                         limit >> 20, " MiB");
+}
+
+// The path with its links followed. What is outside is refused whether or not
+// it exists.
+absl::StatusOr<fs::path> Confine(const fs::path& path,
+                                 const std::string& root) {
+  if (root.empty()) return path;
+  std::error_code error;
+  const fs::path base = fs::canonical(root, error);
+  if (error) {
+    return absl::FailedPreconditionError(
+        Concat("cannot open --adapter-dir: ", error.message()));
+  }
+  fs::path real = fs::weakly_canonical(base / path, error);
+  if (error || std::ranges::mismatch(base, real).in1 != base.end()) {
+    return absl::PermissionDeniedError("the path leaves --adapter-dir");
+  }
+  return real;
+}
+
+struct FoundFile {
+  std::string path;
+  int64_t size = 0;
+};
+
+absl::StatusOr<FoundFile> FindFile(const fs::path& folder, const char* name,
+                                   int64_t limit, const std::string& root) {
+  QUIRE_ASSIGN_OR_RETURN(const fs::path path, Confine(folder / name, root));
+  std::error_code error;
+  const auto size = static_cast<int64_t>(fs::file_size(path, error));
+  if (error)
+    return InvalidArgument("cannot read ", name, ": ", error.message());
+  QUIRE_RETURN_IF_ERROR(CheckSize(name, size, limit));
+  return FoundFile{path.string(), size};
+}
+
+}  // namespace
+
+absl::StatusOr<AdapterFiles> ReadAdapterFolder(const std::string& folder,
+                                               const std::string& root) {
+  if (folder.empty() || folder.find('\0') != std::string::npos) {
+    return InvalidArgument("the path is empty or has a NUL");
+  }
+  QUIRE_ASSIGN_OR_RETURN(const fs::path real, Confine(folder, root));
+  if (std::error_code error; !fs::is_directory(real, error)) {
+    return absl::NotFoundError(
+        Concat("there is no folder ", ToJsonString(folder)));
+  }
+  QUIRE_ASSIGN_OR_RETURN(
+      const FoundFile config,
+      FindFile(real, kConfigName, kMaxAdapterConfigBytes, root));
+  if (!PathExists(real / kWeightsName) && PathExists(real / kPickleName)) {
+    return RefusePickle(kPickleName);
+  }
+  QUIRE_ASSIGN_OR_RETURN(
+      const FoundFile weights,
+      FindFile(real, kWeightsName, kMaxAdapterWeightBytes, root));
+
+  AdapterFiles files;
+  QUIRE_ASSIGN_OR_RETURN(files.config, ReadTextFile(config.path));
+  // Not mapped, as a file that is being rewritten would then end the process.
+  files.weights.resize(weights.size);
+  if (!std::ifstream(weights.path, std::ios::binary)
+           .read(files.weights.data(), weights.size)) {
+    return InvalidArgument("cannot read all of ", kWeightsName);
+  }
+  return files;
+}
+
+std::vector<std::string> ListAdapterFolders(const std::string& root) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator it(root, error), end; !error && it != end;
+       it.increment(error)) {
+    const fs::path name = it->path().filename();
+    const auto config = Confine(name / kConfigName, root);
+    if (config.ok() && PathExists(*config)) names.push_back(name.string());
+  }
+  return names;
+}
+
+absl::Status CheckAdapterFormat(const AdapterFiles& files) {
+  const std::string& weights = files.weights;
+  QUIRE_RETURN_IF_ERROR(
+      CheckSize(kConfigName, std::ssize(files.config), kMaxAdapterConfigBytes));
+  QUIRE_RETURN_IF_ERROR(
+      CheckSize(kWeightsName, std::ssize(weights), kMaxAdapterWeightBytes));
+  // torch.save writes a zip archive, or in its old format a bare pickle.
+  const bool safetensors = weights.size() > 8 && weights[8] == '{';
+  if (!safetensors &&
+      (weights.starts_with("PK\x03\x04") || weights.starts_with('\x80'))) {
+    return RefusePickle("the file of weights");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace quire

@@ -1,0 +1,1 @@
+quire_test(adapters_test quire_adapters)

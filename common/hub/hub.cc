@@ -73,7 +73,7 @@ class Snapshot {
         root_(fs::absolute(options.cache_dir) / cache_name_) {}
 
   // Finds the commit, from the Hub or failing that from the cache.
-  absl::Status Resolve();
+  absl::Status Resolve(const std::string& config_file);
 
   fs::path folder() const { return root_ / "snapshots" / commit_; }
   bool Has(const std::string& file) const {
@@ -102,7 +102,7 @@ class Snapshot {
   std::optional<std::set<std::string>> listing_;  // Absent without the Hub.
 };
 
-absl::Status Snapshot::Resolve() {
+absl::Status Snapshot::Resolve(const std::string& config_file) {
   if (!StaysInFolder(revision_)) {
     return InvalidArgument(ToJsonString(revision_), " is not a revision");
   }
@@ -111,7 +111,7 @@ absl::Status Snapshot::Resolve() {
                             : AskHub();
   if (status.ok()) return status;
   commit_ = CachedCommit();
-  if (commit_.empty() || !Has("config.json")) {
+  if (commit_.empty() || !Has(config_file)) {
     if (!absl::IsUnavailable(status)) return status;
     return Annotate(status,
                     Concat("not a folder, not cached in ", options_.cache_dir,
@@ -266,12 +266,30 @@ absl::Status FetchWeights(Snapshot& snapshot) {
 }
 
 absl::Status FetchSmallFiles(Snapshot& snapshot) {
-  QUIRE_RETURN_IF_ERROR(snapshot.Resolve());
+  QUIRE_RETURN_IF_ERROR(snapshot.Resolve("config.json"));
   QUIRE_RETURN_IF_ERROR(snapshot.Fetch("config.json"));
   for (const char* file : kOptionalFiles) {
     if (snapshot.Has(file)) QUIRE_RETURN_IF_ERROR(snapshot.Fetch(file));
   }
   return absl::OkStatus();
+}
+
+absl::Status FetchAdapterFiles(Snapshot& snapshot) {
+  const std::string weights = "adapter_model.safetensors";
+  QUIRE_RETURN_IF_ERROR(snapshot.Resolve("adapter_config.json"));
+  QUIRE_RETURN_IF_ERROR(snapshot.Fetch("adapter_config.json"));
+  if (!snapshot.Has(weights) && snapshot.Has("adapter_model.bin")) {
+    return InvalidArgument(
+        "adapter_model.bin is a pickle, which is never read; load it with "
+        "PEFT, and save it as safetensors");
+  }
+  return snapshot.Fetch(weights);
+}
+
+absl::Status NoSuchFolder(const std::string& name) {
+  return absl::NotFoundError(
+      Concat(ToJsonString(name),
+             " is neither a folder nor a Hub name such as OWNER/NAME"));
 }
 
 }  // namespace
@@ -288,17 +306,23 @@ absl::StatusOr<std::string> FetchModel(const ModelQuery& query,
                            " is a file; give the folder that holds config.json "
                            "and the safetensors weights");
   }
-  if (!IsHubName(query.name)) {
-    return absl::NotFoundError(
-        Concat(ToJsonString(query.name),
-               " is neither a folder nor a Hub name such as OWNER/NAME"));
-  }
+  if (!IsHubName(query.name)) return NoSuchFolder(query.name);
   Snapshot snapshot(query, options);
   QUIRE_RETURN_IF_ERROR(Annotate(FetchSmallFiles(snapshot), query.name));
   if (query.inspect) QUIRE_RETURN_IF_ERROR(query.inspect(snapshot.folder()));
   if (query.weights) {
     QUIRE_RETURN_IF_ERROR(Annotate(FetchWeights(snapshot), query.name));
   }
+  snapshot.Remember();
+  return snapshot.folder().string();
+}
+
+absl::StatusOr<std::string> FetchAdapter(const std::string& name,
+                                         const HubOptions& options) {
+  if (PathExists(name)) return name;
+  if (!IsHubName(name)) return NoSuchFolder(name);
+  Snapshot snapshot({.name = name}, options);
+  QUIRE_RETURN_IF_ERROR(Annotate(FetchAdapterFiles(snapshot), name));
   snapshot.Remember();
   return snapshot.folder().string();
 }

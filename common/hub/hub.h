@@ -42,6 +42,11 @@ struct ModelQuery {
 absl::StatusOr<std::string> FetchModel(const ModelQuery& query,
                                        const HubOptions& options);
 
+// The same for a PEFT adapter. Of the Hub's files, only adapter_config.json and
+// adapter_model.safetensors are fetched.
+absl::StatusOr<std::string> FetchAdapter(const std::string& name,
+                                         const HubOptions& options);
+
 }  // namespace quire
 
 #endif  // QUIRE_COMMON_HUB_HUB_H_

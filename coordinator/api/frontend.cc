@@ -82,6 +82,24 @@ absl::Status CheckFitsQueue(const ApiRequest& request, int64_t prompt_tokens,
   return absl::OkStatus();
 }
 
+absl::Status CheckKey(const std::vector<std::string>& keys,
+                      std::string_view kind, std::string_view authorization) {
+  if (keys.empty()) return absl::OkStatus();
+  constexpr std::string_view kScheme = "Bearer ";
+  if (absl::StartsWithIgnoreCase(ToAbsl(authorization), ToAbsl(kScheme))) {
+    const std::string_view given = authorization.substr(kScheme.size());
+    for (const std::string& key : keys) {
+      if (key.size() == given.size() &&
+          CRYPTO_memcmp(key.data(), given.data(), key.size()) == 0) {
+        return absl::OkStatus();
+      }
+    }
+  }
+  return absl::UnauthenticatedError(
+      Concat("the ", kind,
+             " key is missing or wrong; send \"Authorization: Bearer KEY\""));
+}
+
 }  // namespace
 
 Frontend::Frontend(FrontendOptions options, ModelConfig model)
@@ -96,12 +114,23 @@ Frontend::Frontend(FrontendOptions options, ModelConfig model)
 Frontend::~Frontend() = default;
 
 absl::StatusOr<std::unique_ptr<Frontend>> Frontend::Create(
-    FrontendOptions options, const ModelConfig& model) {
+    FrontendOptions options, const ModelConfig& model,
+    const AdapterLimits& adapter_limits) {
   if (std::count(options.api_keys.begin(), options.api_keys.end(), "") > 0) {
     return InvalidArgument("--api-key: must not be empty");
   }
   std::unique_ptr<Frontend> self(new Frontend(std::move(options), model));
   const FrontendOptions& flags = self->options_;
+  self->adapters_ = std::make_unique<AdapterRegistry>(RegistryOptions{
+      .model = model,
+      .limits = adapter_limits,
+      .max_cpu_prompt_adapters = flags.max_cpu_prompt_adapters,
+      .max_cpu_loras = flags.max_cpu_loras,
+      .adapter_dir = flags.adapter_dir,
+      .place = [frontend = self.get()](const AdapterPtr& adapter,
+                                       Placement placement) {
+        frontend->engine().PlaceAdapter(adapter, placement);
+      }});
   QUIRE_ASSIGN_OR_RETURN(self->defaults_, GenerationDefaults::Load(flags));
   QUIRE_ASSIGN_OR_RETURN(self->tokenizer_, Tokenizer::Load(flags.model_dir));
   QUIRE_RETURN_IF_ERROR(
@@ -132,19 +161,18 @@ std::string_view Frontend::chat_template() const {
 }
 
 absl::Status Frontend::Authenticate(std::string_view authorization) const {
-  if (options_.api_keys.empty()) return absl::OkStatus();
-  constexpr std::string_view kScheme = "Bearer ";
-  if (absl::StartsWithIgnoreCase(ToAbsl(authorization), ToAbsl(kScheme))) {
-    const std::string_view given = authorization.substr(kScheme.size());
-    for (const std::string& key : options_.api_keys) {
-      if (key.size() == given.size() &&
-          CRYPTO_memcmp(key.data(), given.data(), key.size()) == 0) {
-        return absl::OkStatus();
-      }
-    }
-  }
-  return absl::UnauthenticatedError(
-      "the API key is missing or wrong; send \"Authorization: Bearer KEY\"");
+  return CheckKey(options_.api_keys, "API", authorization);
+}
+
+absl::Status Frontend::AuthenticateAdmin(std::string_view authorization) const {
+  QUIRE_RETURN_IF_ERROR(
+      options_.admin_keys.empty()
+          ? Authenticate(authorization)
+          : CheckKey(options_.admin_keys, "admin", authorization));
+  if (options_.allow_adapter_changes) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      "managing adapters is off; start the server with --adapter-dir, or with "
+      "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1");
 }
 
 absl::Status Frontend::CheckStarted() const {
@@ -165,19 +193,51 @@ absl::Status Frontend::CheckReady() const {
 }
 
 std::string Frontend::ScrapeMetrics() const {
-  return metrics_->Scrape(engine().Stats());
+  return metrics_->Scrape(engine().Stats(), scheduler_.max_loras > 0
+                                                ? engine().Adapters()
+                                                : AdapterStats{});
 }
 
-absl::StatusOr<std::string> Frontend::ResolveModel(
+bool Frontend::IsBaseModel(const std::string& name) const {
+  return std::ranges::count(options_.served_model_names, name) > 0;
+}
+
+absl::Status Frontend::CheckAdapterName(const std::string& name) const {
+  if (!IsBaseModel(name)) return absl::OkStatus();
+  return absl::AlreadyExistsError(
+      Concat("'", Excerpt(name), "' is a name of the base model"));
+}
+
+absl::StatusOr<AdapterPtr> Frontend::ResolveModel(
     const std::string& name) const {
-  const std::vector<std::string>& names = options_.served_model_names;
-  if (name.empty() ||
-      std::find(names.begin(), names.end(), name) != names.end()) {
-    return names.front();
+  if (name.empty() || IsBaseModel(name)) return AdapterPtr();
+  absl::StatusOr<AdapterPtr> adapter = adapters_->Resolve(name);
+  if (adapter.ok()) return adapter;
+  if (!absl::IsNotFound(adapter.status()))
+    return Annotate(adapter.status(), "model");
+  return absl::NotFoundError(
+      Concat("model: '", Excerpt(name), "' does not exist; this server has ",
+             absl::StrJoin(options_.served_model_names, ", ")));
+}
+
+absl::StatusOr<std::string> Frontend::ChooseAdapters(
+    const ApiRequest& request, GenerationRequest& resolved) const {
+  QUIRE_ASSIGN_OR_RETURN(const AdapterPtr named, ResolveModel(request.model));
+  if (named)
+    (named->is_lora() ? resolved.lora : resolved.prompt_adapter) = named;
+  if (!request.prompt_adapter.empty()) {
+    if (resolved.prompt_adapter) {
+      return InvalidArgument(
+          "prompt_adapter: model names a prompt adapter already");
+    }
+    const auto second = adapters_->Resolve(request.prompt_adapter);
+    if (!second.ok()) return Annotate(second.status(), "prompt_adapter");
+    if ((*second)->is_lora()) {
+      return InvalidArgument("prompt_adapter: is a LoRA; name it in model");
+    }
+    resolved.prompt_adapter = *second;
   }
-  return absl::NotFoundError(Concat("model: '", Excerpt(name),
-                                    "' does not exist; this server has ",
-                                    absl::StrJoin(names, ", ")));
+  return named ? request.model : options_.served_model_names.front();
 }
 
 absl::StatusOr<GenerationReader::Submission> Frontend::Prepare(
@@ -217,12 +277,12 @@ absl::StatusOr<GenerationReader::Submission> Frontend::Prepare(
 
 absl::StatusOr<std::unique_ptr<GenerationReader>> Frontend::Generate(
     ApiRequest request, std::function<void()> wake) const {
-  QUIRE_ASSIGN_OR_RETURN(std::string model, ResolveModel(request.model));
   if (request.id.empty()) request.id = RandomId("");
   QUIRE_ASSIGN_OR_RETURN(
-      const GenerationRequest common,
+      GenerationRequest common,
       ResolveOptions(request, defaults_,
                      {model_.vocab_size, scheduler_.max_model_len}));
+  QUIRE_ASSIGN_OR_RETURN(std::string model, ChooseAdapters(request, common));
   std::vector<GenerationReader::Submission> submissions;
   int64_t prompt_tokens = 0;
   for (Prompt& prompt : request.prompts) {

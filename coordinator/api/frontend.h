@@ -1,7 +1,8 @@
 // What every public protocol shares: defaults, validation, tokenizing, the API
 // key and metrics.
 //
-//   frontend = Frontend::Create(options, model);  // While the workers load.
+//   frontend = Frontend::Create(options, model, limits);  // While workers
+//   load.
 //   ... start the servers; they answer "unavailable" until Attach ...
 //   engine_options.eos_tokens = frontend->eos_tokens();
 //   engine = CreateEngine(engine_options, &frontend->tokenizer(), *cluster,
@@ -25,6 +26,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "common/model_config.h"
+#include "coordinator/adapters/registry.h"
 #include "coordinator/api/generation_defaults.h"
 #include "coordinator/api/generation_reader.h"
 #include "coordinator/api/options.h"
@@ -44,7 +46,8 @@ class Frontend {
  public:
   // Loads the tokenizer, the chat template and the generation defaults.
   static absl::StatusOr<std::unique_ptr<Frontend>> Create(
-      FrontendOptions options, const ModelConfig& model);
+      FrontendOptions options, const ModelConfig& model,
+      const AdapterLimits& adapter_limits);
   ~Frontend();
 
   // Takes note of the engine's limits, and returns the observer to give it.
@@ -65,11 +68,19 @@ class Frontend {
   std::string_view chat_template() const;
   std::chrono::system_clock::time_point started() const { return started_; }
 
-  // The name to answer with, or NOT_FOUND.
-  absl::StatusOr<std::string> ResolveModel(const std::string& name) const;
+  // Before Attach, it may only be given new names.
+  AdapterRegistry& adapters() const { return *adapters_; }
+  bool IsBaseModel(const std::string& name) const;
+  // Refuses a name that the base model would hide.
+  absl::Status CheckAdapterName(const std::string& name) const;
+  // The adapter that a request's `model` names: null for the base model, or
+  // NOT_FOUND. It may read files.
+  absl::StatusOr<AdapterPtr> ResolveModel(const std::string& name) const;
 
   // Checks the value of an Authorization header.
   absl::Status Authenticate(std::string_view authorization) const;
+  // The same for changes to adapters. PERMISSION_DENIED if those are off.
+  absl::Status AuthenticateAdmin(std::string_view authorization) const;
   // UNAVAILABLE until Attach.
   absl::Status CheckStarted() const;
   // OK from Attach until every replica is lost for good.
@@ -98,6 +109,9 @@ class Frontend {
  private:
   Frontend(FrontendOptions options, ModelConfig model);
 
+  // Sets the adapters of `resolved`, and returns the name to answer with.
+  absl::StatusOr<std::string> ChooseAdapters(const ApiRequest& request,
+                                             GenerationRequest& resolved) const;
   // Completes `common` for one of the request's prompts.
   absl::StatusOr<GenerationReader::Submission> Prepare(
       const ApiRequest& request, const GenerationRequest& common,
@@ -107,6 +121,7 @@ class Frontend {
   ModelConfig model_;
   std::unique_ptr<Tokenizer> tokenizer_;
   std::unique_ptr<PromptEncoder> encoder_;
+  std::unique_ptr<AdapterRegistry> adapters_;
   GenerationDefaults defaults_;
   ReplyFormat reply_format_;
   std::chrono::system_clock::time_point started_;

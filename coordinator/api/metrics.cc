@@ -7,8 +7,11 @@
 
 #include <algorithm>
 #include <array>
+#include <ctime>
 #include <utility>
 #include <vector>
+
+#include "absl/strings/str_join.h"
 
 namespace quire {
 namespace {
@@ -280,7 +283,8 @@ void Metrics::OnRejected(QueueBound bound) {
   state_->rejections.at(static_cast<size_t>(bound))->Increment();
 }
 
-std::string Metrics::Scrape(std::span<const ReplicaStats> replicas) const {
+std::string Metrics::Scrape(std::span<const ReplicaStats> replicas,
+                            const AdapterStats& adapters) const {
   std::vector<prometheus::MetricFamily> families = state_->registry.Collect();
   for (const Polled& polled : kPolled) {
     families.push_back({polled.name, polled.help, polled.type});
@@ -313,6 +317,17 @@ std::string Metrics::Scrape(std::span<const ReplicaStats> replicas) const {
   }
   families.push_back(std::move(cache));
   if (!accepted.metric.empty()) families.push_back(std::move(accepted));
+  if (scheduler.max_loras > 0) {
+    // Gateways take the series with the latest time as the current one.
+    families.push_back({"vllm:lora_requests_info",
+                        "The LoRAs that requests use, in the labels.",
+                        MetricType::Gauge});
+    AddSample(
+        {{"max_lora", std::to_string(scheduler.max_loras)},
+         {"running_lora_adapters", absl::StrJoin(adapters.running_loras, ",")},
+         {"waiting_lora_adapters", absl::StrJoin(adapters.waiting_loras, ",")}},
+        static_cast<double>(std::time(nullptr)), families.back());
+  }
   return prometheus::TextSerializer().Serialize(families);
 }
 

@@ -28,7 +28,8 @@ class Metrics final : public EngineObserver {
   void OnRejected(QueueBound bound) override;
 
   // The events so far and the totals in `replicas`, in the text format.
-  std::string Scrape(std::span<const ReplicaStats> replicas) const;
+  std::string Scrape(std::span<const ReplicaStats> replicas,
+                     const AdapterStats& adapters = {}) const;
 
  private:
   struct State;

@@ -30,6 +30,12 @@ struct FrontendOptions {
 
   // A caller must present one of these. Empty: everyone may call.
   std::vector<std::string> api_keys;
+  // For changes to adapters. Empty: `api_keys` guard those too.
+  std::vector<std::string> admin_keys;
+  bool allow_adapter_changes = false;
+  std::string adapter_dir;
+  int32_t max_cpu_prompt_adapters = 1024;
+  int32_t max_cpu_loras = 0;
   // Of an HTTP body or a gRPC message.
   int64_t max_request_bytes = int64_t{32} << 20;
 };

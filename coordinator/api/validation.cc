@@ -244,16 +244,18 @@ absl::Status ResolvePrompt(const ApiRequest& request,
   const FieldNames& names = request.names;
   if (prompt.empty()) return InvalidArgument(names.prompt, ": is empty");
   QUIRE_RETURN_IF_ERROR(CheckTokenIds(names.prompt, prompt, limits.vocab_size));
-  Truncate(request, limits.max_model_len, prompt);
+  const int32_t num_virtual = NumVirtualTokens(resolved.prompt_adapter);
+  Truncate(request, limits.max_model_len - num_virtual, prompt);
 
   // Gateways recognise an overflow by the words "maximum context length".
   const auto overflow = [&](std::string_view field, int64_t output) {
-    return InvalidArgument(field, ": this model's maximum context length is ",
-                           limits.max_model_len,
-                           " tokens, but the request needs ", prompt.size(),
-                           " for the prompt and ", output, " for the output");
+    return InvalidArgument(
+        field, ": this model's maximum context length is ",
+        limits.max_model_len, " tokens, but the request needs ",
+        num_virtual > 0 ? Concat(num_virtual, " for the adapter, ") : "",
+        prompt.size(), " for the prompt and ", output, " for the output");
   };
-  const int64_t room = limits.max_model_len - std::ssize(prompt);
+  const int64_t room = limits.max_model_len - num_virtual - std::ssize(prompt);
   if (room < 1) {
     return overflow(names.prompt,
                     std::max<int64_t>(request.max_tokens.value_or(1), 1));

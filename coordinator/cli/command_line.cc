@@ -17,6 +17,7 @@
 #include "common/status.h"
 #include "common/step.h"
 #include "common/version.h"
+#include "common/worker_options.h"
 #include "coordinator/cli/arguments.h"
 #include "coordinator/cli/vllm_flags.h"
 
@@ -228,6 +229,54 @@ void DefineSchedulingFlags(Flags& flags, ServeFlags& serve) {
               "Short for its num_speculative_tokens");
 }
 
+// Reads NAME=PATH, or vLLM's {"name": ..., "path": ...}.
+Flags::Setter SourceAppender(std::vector<AdapterSource>& sources) {
+  return [&sources](const std::string& word) {
+    AdapterSource& source = sources.emplace_back();
+    if (const auto json = JsonField::ParseObject(word); json.ok()) {
+      source = {(*json)["name"].String(""), (*json)["path"].String("")};
+    } else if (const size_t equals = word.find('=');
+               equals != std::string::npos) {
+      source = {word.substr(0, equals), word.substr(equals + 1)};
+    }
+    return source.name.empty() || source.path.empty()
+               ? "NAME=PATH, or a JSON object with a name and a path"
+               : "";
+  };
+}
+
+void DefineAdapterFlags(Flags& flags, ServeFlags& serve) {
+  FrontendOptions& frontend = serve.frontend;
+  flags.Section("Adapters");
+  flags.Switch("--enable-lora,!--no-enable-lora", serve.enable_lora,
+               "Set device slots aside for LoRAs");
+  flags.List("--lora-modules", "NAME=PATH", "LoRAs, from folders or the Hub",
+             SourceAppender(serve.lora_modules));
+  flags.Count("--max-loras", serve.max_loras, 1, kMaxAdapterSlots,
+              "Device slots for LoRAs (1)");
+  flags.Count("--max-cpu-loras", frontend.max_cpu_loras, 1, kMaxCount,
+              "LoRAs in host memory (--max-loras)");
+  flags.Count("--max-lora-rank", serve.max_lora_rank, 1, kMaxLoraRank,
+              "The largest rank (16)");
+  flags.Switch("--enable-prompt-adapter,!--no-enable-prompt-adapter",
+               serve.enable_prompt_adapter,
+               "Set device slots aside for prompt adapters");
+  flags.List("--prompt-adapters", "NAME=PATH",
+             "Prompt adapters, from folders or the Hub",
+             SourceAppender(serve.prompt_adapters));
+  flags.Count("--max-prompt-adapters", serve.max_prompt_adapters, 1,
+              kMaxAdapterSlots, "Device slots for prompt adapters (8)");
+  flags.Count("--max-cpu-prompt-adapters", frontend.max_cpu_prompt_adapters, 1,
+              kMaxCount, "Prompt adapters in host memory (1024)");
+  flags.Count("--max-prompt-adapter-token", serve.max_prompt_adapter_token, 1,
+              kMaxVirtualTokens, "The most virtual tokens (128)");
+  flags.Text("--adapter-dir", frontend.adapter_dir,
+             "Its sub-folders load on first use; allows changes", "FOLDER");
+  flags.List("--admin-key", "KEY",
+             "Changes need one of these ($QUIRE_ADMIN_KEY, or the API key)",
+             Flags::Appender(frontend.admin_keys));
+}
+
 void DefineRequestFlags(Flags& flags, FrontendOptions& frontend) {
   flags.Section("Requests");
   flags.List("--served-model-name", "NAME",
@@ -296,6 +345,7 @@ void DefineServe(Flags flags, ServeFlags& serve) {
   DefineModelFlags(flags, serve);
   DefineDeviceFlags(flags, serve);
   DefineSchedulingFlags(flags, serve);
+  DefineAdapterFlags(flags, serve);
   DefineRequestFlags(flags, serve.frontend);
   DefineServerFlags(flags, serve);
 }
@@ -390,6 +440,34 @@ void DefineTop(Flags flags, TopFlags& top) {
               "Exit after this many updates");
 }
 
+void DefineAdapters(Flags flags, AdaptersFlags& adapters) {
+  flags.Choice("ACTION", adapters.action,
+               {"list", "load", "upload", "pin", "unpin", "activate",
+                "deactivate", "remove", "remove-all"},
+               "What to do (list)");
+  flags.Text("NAME", adapters.name, "The adapter", "");
+  flags.Text("FOLDER", adapters.folder,
+             "On the server for load, and here for upload", "");
+  flags.Switch("--replace", adapters.replace,
+               "Let load and upload take a name that is in use");
+  DefineConnection(flags, adapters.connection);
+  std::string& key = adapters.connection.api_key;
+  key = GetEnv({"QUIRE_ADMIN_KEY", "QUIRE_API_KEY", "VLLM_API_KEY"});
+  flags.Text("--admin-key", key, "($QUIRE_ADMIN_KEY, or the API key)", "KEY");
+}
+
+absl::Status CheckOperands(const AdaptersFlags& adapters) {
+  const std::string& action = adapters.action;
+  const bool needs_name = action != "list" && action != "remove-all";
+  const bool needs_folder = action == "load" || action == "upload";
+  if (needs_name != adapters.name.empty() &&
+      needs_folder != adapters.folder.empty())
+    return absl::OkStatus();
+  return InvalidArgument("usage: quire adapters ", action,
+                         needs_name ? " NAME" : "",
+                         needs_folder ? " FOLDER" : "");
+}
+
 absl::Status Unknown(std::string_view kind, const std::string& word,
                      std::span<const std::string> known,
                      std::string_view help) {
@@ -460,6 +538,13 @@ absl::Status CompleteServeFlags(ServeFlags& serve) {
       !key.empty() && serve.frontend.api_keys.empty()) {
     serve.frontend.api_keys = {key};
   }
+  if (const std::string key = GetEnv({"QUIRE_ADMIN_KEY"});
+      !key.empty() && serve.frontend.admin_keys.empty()) {
+    serve.frontend.admin_keys = {key};
+  }
+  serve.frontend.allow_adapter_changes =
+      !serve.frontend.adapter_dir.empty() ||
+      IsEnvOn({"VLLM_ALLOW_RUNTIME_LORA_UPDATING"});
   if (serve.http.listen.ssl_certfile.empty() !=
       serve.http.listen.ssl_keyfile.empty()) {
     return InvalidArgument("TLS needs both --ssl-certfile and --ssl-keyfile");
@@ -502,6 +587,9 @@ absl::StatusOr<CommandLine> ParseCommandLine(
               line.bench);
   DefineTop(add(Command::kTop, "top", "Watch a running server's load"),
             line.top);
+  DefineAdapters(add(Command::kAdapters, "adapters",
+                     "List and change a running server's adapters"),
+                 line.adapters);
 
   std::vector<std::string> normal = {name};
   if (line.command != Command::kPrint) {
@@ -513,6 +601,8 @@ absl::StatusOr<CommandLine> ParseCommandLine(
   QUIRE_RETURN_IF_ERROR(Parse(app, std::move(normal), line));
   if (line.command == Command::kServe)
     QUIRE_RETURN_IF_ERROR(CompleteServeFlags(line.serve));
+  if (line.command == Command::kAdapters)
+    QUIRE_RETURN_IF_ERROR(CheckOperands(line.adapters));
   return line;
 }
 

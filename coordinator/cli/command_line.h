@@ -11,7 +11,15 @@
 
 namespace quire {
 
-enum class Command : uint8_t { kPrint, kServe, kGenerate, kChat, kBench, kTop };
+enum class Command : uint8_t {
+  kPrint,
+  kServe,
+  kGenerate,
+  kChat,
+  kBench,
+  kTop,
+  kAdapters
+};
 
 // Only the flags of `command` are filled in.
 struct CommandLine {
@@ -22,6 +30,7 @@ struct CommandLine {
   ClientFlags client;
   BenchFlags bench;
   TopFlags top;
+  AdaptersFlags adapters;
 };
 
 // `words` follow the program's name.

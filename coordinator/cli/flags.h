@@ -15,6 +15,11 @@ namespace quire {
 inline constexpr int kDefaultHttpPort = 8000;
 inline constexpr int kDefaultGrpcPort = 50051;
 
+struct AdapterSource {
+  std::string name;
+  std::string path;  // A folder, or a name on the Hub.
+};
+
 // A count of 0 was not given, and follows from the model and the device.
 struct ServeFlags {
   std::string model;
@@ -49,6 +54,15 @@ struct ServeFlags {
   std::string spec_method;
   std::string spec_model;
   int32_t spec_tokens = 0;
+
+  bool enable_lora = false;
+  std::vector<AdapterSource> lora_modules;
+  int32_t max_loras = 0;
+  int32_t max_lora_rank = 0;
+  bool enable_prompt_adapter = false;
+  std::vector<AdapterSource> prompt_adapters;
+  int32_t max_prompt_adapters = 0;
+  int32_t max_prompt_adapter_token = 0;
 
   FrontendOptions frontend;
   HttpOptions http = {.listen = {.port = kDefaultHttpPort}};
@@ -98,6 +112,14 @@ struct BenchFlags {
   double timeout = 3600;
   bool warm_up = true;
   bool json = false;
+};
+
+struct AdaptersFlags {
+  ConnectionFlags connection;
+  std::string action = "list";
+  std::string name;
+  std::string folder;
+  bool replace = false;
 };
 
 struct TopFlags {

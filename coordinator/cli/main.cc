@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "coordinator/cli/bench/bench.h"
+#include "coordinator/cli/client/adapters.h"
 #include "coordinator/cli/client/client.h"
 #include "coordinator/cli/client/top.h"
 #include "coordinator/cli/command_line.h"
@@ -29,6 +30,8 @@ absl::Status Run(const CommandLine& line) {
       return RunBench(line.bench);
     case Command::kTop:
       return RunTop(line.top);
+    case Command::kAdapters:
+      return RunAdapters(line.adapters);
   }
   return absl::OkStatus();
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <filesystem>
 
 #include "common/config_overrides.h"
 #include "common/drafter_config.h"
@@ -15,6 +16,10 @@
 
 namespace quire {
 namespace {
+
+int32_t GivenOr(int32_t given, int32_t fallback) {
+  return given > 0 ? given : fallback;
+}
 
 absl::Status CheckFlags(const ServeFlags& flags) {
   if (flags.block_size != 0 &&
@@ -150,6 +155,45 @@ absl::Status PlanSpeculation(const ServeFlags& flags, const HubOptions& hub,
   return FetchDrafter(drafter, hub, plan);
 }
 
+absl::Status PlanAdapterSlots(const ServeFlags& flags, ServePlan& plan) {
+  AdapterLimits& limits = plan.cluster.worker.adapters;
+  if (flags.enable_lora || !flags.lora_modules.empty()) {
+    limits.max_loras = GivenOr(flags.max_loras, 1);
+    limits.max_lora_rank = GivenOr(flags.max_lora_rank, limits.max_lora_rank);
+  } else if (flags.max_loras > 0 || flags.max_lora_rank > 0) {
+    plan.notices.emplace_back(
+        "--max-loras and --max-lora-rank have no effect without --enable-lora");
+  }
+  if (flags.enable_prompt_adapter || !flags.prompt_adapters.empty() ||
+      flags.max_prompt_adapters > 0) {
+    limits.max_prompt_adapters = GivenOr(flags.max_prompt_adapters, 8);
+    limits.max_virtual_tokens =
+        GivenOr(flags.max_prompt_adapter_token, limits.max_virtual_tokens);
+  }
+  const std::string& folder = flags.frontend.adapter_dir;
+  if (folder.empty()) return absl::OkStatus();
+  if (std::error_code error; !std::filesystem::is_directory(folder, error)) {
+    return InvalidArgument("--adapter-dir: there is no folder ",
+                           ToJsonString(folder));
+  }
+  if (limits.max_loras == 0 && limits.max_prompt_adapters == 0) {
+    return InvalidArgument(
+        "--adapter-dir needs --enable-prompt-adapter, --enable-lora or both");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status FetchAdapters(const std::vector<AdapterSource>& sources,
+                           const HubOptions& hub, ServePlan& plan) {
+  for (const auto& [name, path] : sources) {
+    const auto folder = FetchAdapter(path, hub);
+    if (!folder.ok())
+      return Annotate(folder.status(), "adapter " + ToJsonString(name));
+    plan.adapters.push_back({name, *folder});
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<ServePlan> PlanModel(const ServeFlags& flags) {
@@ -179,6 +223,9 @@ absl::StatusOr<ServePlan> PlanModel(const ServeFlags& flags) {
   HubOptions hub = HubOptions::FromEnvironment();
   if (!flags.download_dir.empty()) hub.cache_dir = flags.download_dir;
   if (!flags.hf_token.empty()) hub.http.token = flags.hf_token;
+  QUIRE_RETURN_IF_ERROR(PlanAdapterSlots(flags, plan));
+  QUIRE_RETURN_IF_ERROR(FetchAdapters(flags.prompt_adapters, hub, plan));
+  QUIRE_RETURN_IF_ERROR(FetchAdapters(flags.lora_modules, hub, plan));
   const ModelQuery query{
       .name = flags.model,
       .revision = flags.revision,
@@ -193,18 +240,15 @@ absl::StatusOr<ServePlan> PlanModel(const ServeFlags& flags) {
 
 void PlanDevice(const ServeFlags& flags, DeviceKind device, ServePlan& plan) {
   const bool gpu = device == DeviceKind::kCuda;
-  const auto given_or = [](int32_t given, int32_t fallback) {
-    return given > 0 ? given : fallback;
-  };
   plan.cluster.device = device;
   WorkerOptions& worker = plan.cluster.worker;
-  worker.block_size = given_or(flags.block_size, gpu ? 64 : 16);
+  worker.block_size = GivenOr(flags.block_size, gpu ? 64 : 16);
   worker.max_num_batched_tokens =
-      given_or(flags.max_num_batched_tokens,
-               std::max(gpu ? 8192 : 512, flags.max_num_seqs));
+      GivenOr(flags.max_num_batched_tokens,
+              std::max(gpu ? 8192 : 512, flags.max_num_seqs));
   // Every running sequence needs a token of each step.
-  worker.max_num_seqs = std::min(given_or(flags.max_num_seqs, 256),
-                                 worker.max_num_batched_tokens);
+  worker.max_num_seqs =
+      std::min(GivenOr(flags.max_num_seqs, 256), worker.max_num_batched_tokens);
   if (worker.max_num_seqs < flags.max_num_seqs) {
     plan.notices.push_back(
         Concat("--max-num-seqs is lowered to --max-num-batched-tokens, ",

@@ -16,12 +16,13 @@ namespace quire {
 struct ServePlan {
   ModelConfig model;
   ClusterOptions cluster;
+  std::vector<AdapterSource> adapters;  // Each path is a folder.
   bool adaptive_drafts = true;
   std::vector<std::string> notices;
 };
 
-// Fetches the model and any drafter. Whatever the config alone shows to be
-// wrong is refused before weights are downloaded.
+// Fetches the model, any drafter and the adapters. Whatever the config alone
+// shows to be wrong is refused before weights are downloaded.
 absl::StatusOr<ServePlan> PlanModel(const ServeFlags& flags);
 
 // Completes a plan with what depends on the kind of device.

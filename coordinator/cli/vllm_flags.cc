@@ -71,7 +71,6 @@ constexpr std::array kGroups = std::to_array<Group>({
     {Kind::kValue, "root-path", "Quire's replies hold no links to itself"},
     {Kind::kValue, "master-addr master-port data-parallel-size-local",
      "all workers run on this machine"},
-    {Kind::kValue, "max-loras max-lora-rank max-cpu-loras", "LoRA is off"},
     {Kind::kSwitch, "allow-credentials",
      "browsers must send the API key as a header"},
     {Kind::kValue, "seed", "a request's own seed fixes its draws"},
@@ -101,7 +100,6 @@ constexpr std::array kGroups = std::to_array<Group>({
      "raw_logprobs"},
     {Kind::kRestriction, "response-role", "any role but assistant",
      "assistant"},
-    {Kind::kRestriction, "lora-modules", "LoRA"},
     {Kind::kRestriction, "kv-events-config", "publishing KV events"},
     {Kind::kRestriction, "kv-transfer-config", "KV transfer"},
     {Kind::kRestriction, "kv-cache-memory-bytes",
@@ -112,7 +110,6 @@ constexpr std::array kGroups = std::to_array<Group>({
      "enable-force-include-usage return-tokens-as-token-ids "
      "exclude-tools-when-tool-choice-none",
      "changing this for every request"},
-    {Kind::kFeature, "enable-lora", "LoRA"},
     {Kind::kFeature, "enable-sleep-mode", "sleep mode"},
     {Kind::kFeature, "disable-sliding-window",
      "turning a model's sliding window off"},

@@ -30,8 +30,17 @@ grpc::ServerUnaryReactor* AnswerUnary(ServiceContext& service,
                                       grpc::CallbackServerContext* call,
                                       size_t request_bytes,
                                       std::function<absl::Status()> answer) {
+  return AnswerUnary(service, call, Admit(service.frontend, *call),
+                     request_bytes, std::move(answer));
+}
+
+grpc::ServerUnaryReactor* AnswerUnary(ServiceContext& service,
+                                      grpc::CallbackServerContext* call,
+                                      const absl::Status& admitted,
+                                      size_t request_bytes,
+                                      std::function<absl::Status()> answer) {
   grpc::ServerUnaryReactor* reactor = call->DefaultReactor();
-  absl::Status status = Admit(service.frontend, *call);
+  absl::Status status = admitted;
   if (status.ok()) {
     status = service.requests.Run(request_bytes,
                                   [reactor, answer = std::move(answer)] {

@@ -45,6 +45,13 @@ grpc::ServerUnaryReactor* AnswerUnary(ServiceContext& service,
                                       size_t request_bytes,
                                       std::function<absl::Status()> answer);
 
+// The same, where `admitted` stands in for Admit.
+grpc::ServerUnaryReactor* AnswerUnary(ServiceContext& service,
+                                      grpc::CallbackServerContext* call,
+                                      const absl::Status& admitted,
+                                      size_t request_bytes,
+                                      std::function<absl::Status()> answer);
+
 // Runs one generation for one call, and deletes itself afterwards.
 class GenerationCall : public std::enable_shared_from_this<GenerationCall> {
  public:

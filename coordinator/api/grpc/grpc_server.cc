@@ -63,8 +63,8 @@ class Server final : public GrpcServer {
     grpc::ServerBuilder builder;
     builder.AddListeningPort(AddressOf(options), credentials, &port_);
     SetChannelPolicy(context_->frontend.options().max_request_bytes, builder);
-    for (const auto make :
-         {MakeInferenceService, MakeVllmService, MakeHealthService}) {
+    for (const auto make : {MakeInferenceService, MakeAdminService,
+                            MakeVllmService, MakeHealthService}) {
       builder.RegisterService(services_.emplace_back(make(*context_)).get());
     }
     server_ = builder.BuildAndStart();

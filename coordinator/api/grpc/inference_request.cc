@@ -157,6 +157,7 @@ absl::StatusOr<ApiRequest> FromProto(const v1::GenerateRequest& proto,
   request.truncate_prompt_tokens =
       If(proto.has_truncate_prompt_tokens(), proto.truncate_prompt_tokens());
   request.priority = proto.priority();
+  request.prompt_adapter = proto.prompt_adapter();
   request.cache_salt = proto.cache_salt();
   return request;
 }

@@ -9,6 +9,7 @@ namespace {
 int HttpStatusOf(const absl::Status& error) {
   switch (error.code()) {
     case absl::StatusCode::kInvalidArgument:
+    case absl::StatusCode::kAlreadyExists:
     case absl::StatusCode::kFailedPrecondition:
     case absl::StatusCode::kOutOfRange:
     case absl::StatusCode::kUnimplemented:

@@ -101,9 +101,13 @@ class Server final : public HttpServer, public RequestHandler {
   void Screen(const IncomingRequest& request, ReplyPart& reply) override {
     if (IsPreflight(request)) return;
     const Route* route = FindRoute(MethodOf(request), request.path);
-    if (route != nullptr && route->kind != RouteKind::kApi) return;
-    if (const absl::Status key = frontend_.Authenticate(request.authorization);
-        !key.ok()) {
+    const RouteKind kind = route != nullptr ? route->kind : RouteKind::kApi;
+    if (kind == RouteKind::kProbe || kind == RouteKind::kMonitor) return;
+    const absl::Status key =
+        kind == RouteKind::kAdmin
+            ? frontend_.AuthenticateAdmin(request.authorization)
+            : frontend_.Authenticate(request.authorization);
+    if (!key.ok()) {
       reply = ErrorReply(key);
       reply.headers += CorsHeaders(request);
     }

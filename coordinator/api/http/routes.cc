@@ -9,6 +9,7 @@
 #include "coordinator/api/http/json_writer.h"
 #include "coordinator/api/http/openai_reply.h"
 #include "coordinator/api/request/openai_request.h"
+#include "coordinator/api/request/request_fields.h"
 #include "nlohmann/json.hpp"
 
 namespace quire {
@@ -55,13 +56,19 @@ RouteResult Version(const RouteCall& /*call*/) {
   return Ok(Concat(R"({"version":")", kVersion, R"("})"));
 }
 
-void WriteModel(const Frontend& frontend, std::string_view name,
+void WriteModel(const Frontend& frontend, const std::string& name,
                 JsonWriter& json) {
   json.BeginObject().Key("id").String(name).Key("object").String("model");
   json.Key("created").Int(
       std::chrono::system_clock::to_time_t(frontend.started()));
   json.Key("owned_by").String("quire");
-  json.Key("root").String(frontend.options().model_source).Key("parent").Null();
+  const FrontendOptions& options = frontend.options();
+  if (frontend.IsBaseModel(name)) {
+    json.Key("root").String(options.model_source).Key("parent").Null();
+  } else {
+    json.Key("root").String(name);
+    json.Key("parent").String(options.served_model_names.front());
+  }
   json.Key("max_model_len").Int(frontend.scheduler().max_model_len).EndObject();
 }
 
@@ -71,6 +78,10 @@ RouteResult ListModels(const RouteCall& call) {
   json.BeginObject().Key("object").String("list").Key("data").BeginArray();
   for (const std::string& name : call.frontend.options().served_model_names) {
     WriteModel(call.frontend, name, json);
+  }
+  for (const AdapterInfo& adapter : call.frontend.adapters().List()) {
+    if (call.frontend.IsBaseModel(adapter.name)) continue;
+    WriteModel(call.frontend, adapter.name, json);
   }
   json.EndArray().EndObject();
   return Ok(std::move(body));
@@ -179,11 +190,43 @@ RouteResult TokenizerInfo(const RouteCall& call) {
                       nlohmann::json::error_handler_t::replace));
 }
 
+std::string ReadRequired(RequestFields& fields, std::string_view name) {
+  std::string value;
+  fields.Read(name, value);
+  if (value.empty()) fields.Fail(name, "is required");
+  return value;
+}
+
+RouteResult LoadAdapter(const RouteCall& call) {
+  QUIRE_ASSIGN_OR_RETURN(Json body, ParseJsonObject(call.request.body, "body"));
+  RequestFields fields(body);
+  const std::string name = ReadRequired(fields, "lora_name");
+  const std::string path = ReadRequired(fields, "lora_path");
+  LoadOptions how;
+  fields.Read("load_inplace", how.replace);
+  QUIRE_RETURN_IF_ERROR(fields.status());
+  QUIRE_RETURN_IF_ERROR(call.frontend.CheckAdapterName(name));
+  QUIRE_RETURN_IF_ERROR(
+      call.frontend.adapters().LoadFolder(name, path, how).status());
+  return Ok(Concat("Success: loaded ", name), "text/plain; charset=utf-8");
+}
+
+RouteResult UnloadAdapter(const RouteCall& call) {
+  QUIRE_ASSIGN_OR_RETURN(Json body, ParseJsonObject(call.request.body, "body"));
+  RequestFields fields(body);
+  const std::string name = ReadRequired(fields, "lora_name");
+  QUIRE_RETURN_IF_ERROR(fields.status());
+  QUIRE_RETURN_IF_ERROR(call.frontend.adapters().Remove(name));
+  return Ok(Concat("Success: removed ", name), "text/plain; charset=utf-8");
+}
+
 constexpr Route kRoutes[] = {
     {"POST", "/v1/completions", RouteKind::kApi, Complete},
     {"POST", "/v1/chat/completions", RouteKind::kApi, Chat},
     {"GET", "/v1/models", RouteKind::kApi, ListModels},
     {"GET", kModelPrefix, RouteKind::kApi, GetModel},
+    {"POST", "/v1/load_lora_adapter", RouteKind::kAdmin, LoadAdapter},
+    {"POST", "/v1/unload_lora_adapter", RouteKind::kAdmin, UnloadAdapter},
     {"POST", "/tokenize", RouteKind::kApi, Tokenize},
     {"POST", "/detokenize", RouteKind::kApi, Detokenize},
     {"GET", "/tokenizer_info", RouteKind::kApi, TokenizerInfo},

@@ -28,6 +28,7 @@ enum class RouteKind {
   kProbe,    // Needs no key, and runs on the loop.
   kMonitor,  // Needs no key.
   kApi,
+  kAdmin,
 };
 
 struct Route {

@@ -55,8 +55,9 @@ struct FieldNames {
 };
 
 struct ApiRequest {
-  std::string id;     // Empty to have one made up.
-  std::string model;  // Empty for the base model.
+  std::string id;              // Empty to have one made up.
+  std::string model;           // Empty for the base model.
+  std::string prompt_adapter;  // To go with a LoRA in `model`.
   // Each prompt gets n choices, numbered prompt by prompt.
   std::vector<Prompt> prompts;
   std::optional<bool> add_special_tokens;

@@ -37,11 +37,12 @@ class InferenceConnection {
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-    return InferenceConnection(flags,
-                               v1::Inference::NewStub(grpc::CreateCustomChannel(
-                                   flags.address, credentials, arguments)));
+    return InferenceConnection(
+        flags,
+        grpc::CreateCustomChannel(flags.address, credentials, arguments));
   }
 
+  const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
   v1::Inference::Stub& stub() const { return *stub_; }
 
   void Authorize(grpc::ClientContext& context) const {
@@ -60,10 +61,13 @@ class InferenceConnection {
 
  private:
   InferenceConnection(ConnectionFlags flags,
-                      std::unique_ptr<v1::Inference::Stub> stub)
-      : flags_(std::move(flags)), stub_(std::move(stub)) {}
+                      std::shared_ptr<grpc::Channel> channel)
+      : flags_(std::move(flags)),
+        channel_(std::move(channel)),
+        stub_(v1::Inference::NewStub(channel_)) {}
 
   ConnectionFlags flags_;
+  std::shared_ptr<grpc::Channel> channel_;
   std::unique_ptr<v1::Inference::Stub> stub_;
 };
 

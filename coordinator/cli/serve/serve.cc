@@ -83,6 +83,16 @@ absl::StatusOr<ServePlan> MakePlan(const ServeFlags& flags) {
   return plan;
 }
 
+absl::Status LoadAdapters(const ServePlan& plan, const Frontend& frontend) {
+  for (const auto& [name, path] : plan.adapters) {
+    QUIRE_RETURN_IF_ERROR(frontend.CheckAdapterName(name));
+    QUIRE_RETURN_IF_ERROR(frontend.adapters()
+                              .LoadFolder(name, path, {.trusted_path = true})
+                              .status());
+  }
+  return absl::OkStatus();
+}
+
 EngineOptions MakeEngineOptions(const ServeFlags& flags,
                                 const ClusterInfo& info) {
   EngineOptions options{.scheduler = info.scheduler};
@@ -135,7 +145,9 @@ absl::Status RunServe(const ServeFlags& flags) {
   FrontendOptions frontend_options = flags.frontend;
   frontend_options.model_dir = plan.cluster.worker.model_folder;
   QUIRE_ASSIGN_OR_RETURN(const auto frontend,
-                         Frontend::Create(frontend_options, plan.model));
+                         Frontend::Create(frontend_options, plan.model,
+                                          plan.cluster.worker.adapters));
+  QUIRE_RETURN_IF_ERROR(LoadAdapters(plan, *frontend));
   std::unique_ptr<Engine> engine;  // Outlives the servers.
   Servers servers;
   QUIRE_RETURN_IF_ERROR(servers.Start(flags, *frontend));

@@ -19,6 +19,9 @@ namespace {
 // A request's handle is one more than its place in `sinks`.
 class ScriptedEngine : public Engine {
  public:
+  void PlaceAdapter(const AdapterPtr& /*adapter*/,
+                    Placement /*placement*/) override {}
+  AdapterStats Adapters() const override { return {}; }
   absl::StatusOr<RequestHandle> Submit(
       GenerationRequest /*request*/,
       std::shared_ptr<OutputSink> sink) override {

@@ -52,7 +52,7 @@ TEST(CommandLineTest, AVllmManifestStartsUnchanged) {
   EXPECT_EQ(flags.frontend.served_model_names, (Words{"a", "b_c"}));
   EXPECT_EQ(flags.frontend.api_keys, (Words{"k1", "k2"}));
   EXPECT_EQ(flags.http.allowed_origins, (Words{"http://a", "*"}));
-  ASSERT_EQ(line.notices.size(), 4);
+  ASSERT_EQ(line.notices.size(), 3);
   EXPECT_TRUE(line.notices[0].starts_with("--trust-remote-code has no effect"));
 }
 
@@ -129,7 +129,10 @@ TEST(CommandLineTest, ErrorsNameTheFlag) {
       {"serve m --hf-overrides {", "--hf-overrides: expected a JSON object"},
       {"serve m --hf-overrides {} --hf-overrides.a 1", "not both"},
       {"serve m --api-key=", "--api-key"},
-      {"serve m --enable-lora", "LoRA is not implemented"},
+      {"serve m --enable-sleep-mode", "sleep mode is not implemented"},
+      {"serve m --lora-modules a", "expected NAME=PATH"},
+      {"adapters load a", "usage: quire adapters load NAME FOLDER"},
+      {"adapters remove-all a", "usage: quire adapters remove-all"},
       {"serve m --kv-cache-dtype fp8", "--kv-cache-dtype fp8"},
       {"serve m -pp 2", "pipeline parallelism"},
       {"serve m --seed", "--seed needs a value"},

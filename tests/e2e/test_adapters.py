@@ -107,8 +107,13 @@ def test_equal_peft_alone_and_mixed_with_chunks_that_end_inside_the_virtual_toke
 
 def test_equal_peft_with_dflash(expected):
     with serve(TINY, *FLOAT32, *ALL_FIVE, *speculate(), "--block-size", 8) as server:
-        check(server, "lora-4", expected["adapters"]["lora-4"])
-        assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+        drafted = set()
+        for name, samples in expected["adapters"].items():
+            before = server.metric("vllm:spec_decode_num_accepted_tokens_total")
+            check(server, name, samples)
+            if server.metric("vllm:spec_decode_num_accepted_tokens_total") > before:
+                drafted.add(name)
+        assert drafted == set(expected["adapters"])
         check_mixed(server, expected)
 
 

@@ -194,7 +194,7 @@ absl::Status Frontend::CheckReady() const {
 
 std::string Frontend::ScrapeMetrics() const {
   return metrics_->Scrape(engine().Stats(), scheduler_.max_loras > 0
-                                                ? engine().Adapters()
+                                                ? engine().RecentAdapters()
                                                 : AdapterStats{});
 }
 

@@ -85,6 +85,9 @@ class EngineImpl final : public Engine {
   }
 
   AdapterStats Adapters() const override { return replicas_.Adapters(); }
+  AdapterStats RecentAdapters() const override {
+    return replicas_.RecentAdapters();
+  }
 
   void Drain(std::chrono::milliseconds timeout) override {
     // A longer wait would overflow the clock.

@@ -65,6 +65,8 @@ class Engine {
 
   // Walks the requests, between two scheduling decisions.
   virtual AdapterStats Adapters() const = 0;
+  // The same but, while the scheduler is busy, repeats its last answer.
+  virtual AdapterStats RecentAdapters() const = 0;
 
   // Refuses new requests, and waits up to `timeout` for the others. Ends the
   // rest with UNAVAILABLE, and returns once every sink has had OnFinish. A

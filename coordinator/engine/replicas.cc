@@ -81,8 +81,19 @@ void Replicas::PlaceAdapter(const AdapterPtr& adapter, Placement placement) {
 }
 
 AdapterStats Replicas::Adapters() const {
-  AdapterStats stats;
   const std::scoped_lock lock(mutex_);
+  return CollectAdapters();
+}
+
+AdapterStats Replicas::RecentAdapters() const {
+  const std::unique_lock scheduling(mutex_, std::try_to_lock);
+  const std::scoped_lock lock(snapshot_mutex_);
+  if (scheduling.owns_lock()) recent_adapters_ = CollectAdapters();
+  return recent_adapters_;
+}
+
+AdapterStats Replicas::CollectAdapters() const {
+  AdapterStats stats;
   for (const Replica& replica : replicas_) {
     if (!replica.scheduler) continue;
     replica.scheduler->CollectLoraNames(stats.running_loras,

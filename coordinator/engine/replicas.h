@@ -37,6 +37,7 @@ class Replicas final : public GroupListener {
   void ResetPrefixCache();
   void PlaceAdapter(const AdapterPtr& adapter, Placement placement);
   AdapterStats Adapters() const;
+  AdapterStats RecentAdapters() const;
 
   // These read a snapshot, and do not wait for scheduling. Stats leaves out
   // the token counts, which depend on stop strings.
@@ -61,6 +62,7 @@ class Replicas final : public GroupListener {
   };
 
   // These need `mutex_`.
+  AdapterStats CollectAdapters() const;
   void Route(Sequence sequence);
   int Cheapest(const Sequence& sequence) const;
   void Pump(int group);
@@ -77,9 +79,10 @@ class Replicas final : public GroupListener {
   std::map<SequenceId, Sequence> parked_;  // Likewise. They await a restart.
   std::vector<AdapterPtr> pins_;           // Likewise. For each new epoch.
 
-  mutable std::mutex snapshot_mutex_;   // Taken after mutex_.
-  std::vector<ReplicaStats> snapshot_;  // Guarded by snapshot_mutex_.
-  absl::Status health_;                 // Likewise.
+  mutable std::mutex snapshot_mutex_;     // Taken after mutex_.
+  std::vector<ReplicaStats> snapshot_;    // Guarded by snapshot_mutex_.
+  absl::Status health_;                   // Likewise.
+  mutable AdapterStats recent_adapters_;  // Likewise.
 };
 
 }  // namespace quire

@@ -22,6 +22,7 @@ class ScriptedEngine : public Engine {
   void PlaceAdapter(const AdapterPtr& /*adapter*/,
                     Placement /*placement*/) override {}
   AdapterStats Adapters() const override { return {}; }
+  AdapterStats RecentAdapters() const override { return {}; }
   absl::StatusOr<RequestHandle> Submit(
       GenerationRequest /*request*/,
       std::shared_ptr<OutputSink> sink) override {

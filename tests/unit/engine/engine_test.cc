@@ -472,6 +472,8 @@ TEST_F(EngineTest, AdaptersAndPinsOutlastARestart) {
   const auto second = Submit(two);
   EXPECT_EQ(engine_->Adapters().running_loras, Names{"one"});
   EXPECT_EQ(engine_->Adapters().waiting_loras, Names{"two"});
+  while (engine_->RecentAdapters().running_loras != Names{"one"})
+    std::this_thread::yield();
   groups_->AllowSteps(4);
   first->WaitForTokens(2);
   groups_->Inject(0, Fault::kRestart);

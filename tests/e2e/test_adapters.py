@@ -15,6 +15,8 @@ from test_models import (
     BFLOAT16,
     FLOAT32,
     GPU,
+    REAL_MODEL,
+    REFERENCES,
     all_at_once,
     assert_greedy,
     continue_all,
@@ -259,3 +261,10 @@ def test_cpu_adapters_are_within_bf16_error(expected):
 @needs_gpu
 def test_gpu_adapters_are_within_bf16_error(expected):
     assert_all_within_bf16_error(GPU, expected)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_real_model_matches_peft_with_rslora_patterns_and_an_adapted_head(ranks):
+    flags = ("--lora-modules", f"tuned={REFERENCES / 'real-lora'}", "--tensor-parallel-size", ranks)
+    with serve(REAL_MODEL, *FLOAT32, *flags) as server:
+        check(server, "tuned", [load_reference("real-lora")])

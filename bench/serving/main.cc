@@ -104,7 +104,8 @@ absl::Status Serve(const std::string& folder, Clock::duration step) {
   QUIRE_ASSIGN_OR_RETURN(const ModelConfig model, ParseModelConfig(config));
   QUIRE_ASSIGN_OR_RETURN(
       const auto frontend,
-      Frontend::Create({.model_dir = folder, .model_source = folder}, model));
+      Frontend::Create({.model_dir = folder, .model_source = folder}, model,
+                       AdapterLimits{}));
   IdleWorkers workers(step, model.vocab_size);
   const auto engine = CreateEngine(
       {.scheduler = kScheduler, .eos_tokens = frontend->eos_tokens()},

@@ -1,8 +1,7 @@
 // What every public protocol shares: defaults, validation, tokenizing, the API
 // key and metrics.
 //
-//   frontend = Frontend::Create(options, model, limits);  // While workers
-//   load.
+//   frontend = Frontend::Create(options, model, limits);  // As workers load.
 //   ... start the servers; they answer "unavailable" until Attach ...
 //   engine_options.eos_tokens = frontend->eos_tokens();
 //   engine = CreateEngine(engine_options, &frontend->tokenizer(), *cluster,

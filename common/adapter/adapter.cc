@@ -12,12 +12,9 @@
 namespace quire {
 namespace {
 
-constexpr char kConfigName[] = "adapter_config.json";
-constexpr char kWeightsName[] = "adapter_model.safetensors";
-
 absl::StatusOr<TensorMap> ParseTensors(const AdapterFiles& files) {
   auto tensors = ParseSafetensors(files.weights);
-  QUIRE_RETURN_IF_ERROR(Annotate(tensors.status(), kWeightsName));
+  QUIRE_RETURN_IF_ERROR(Annotate(tensors.status(), kAdapterWeightsName));
   return tensors;
 }
 
@@ -37,7 +34,7 @@ absl::StatusOr<Adapter> ParsePrompt(AdapterKind kind, const JsonField& config,
                       max_tokens));
   }
   config["num_transformer_submodules"].Integer(1, 1, 1);
-  QUIRE_RETURN_IF_ERROR(Annotate(config.status(), kConfigName));
+  QUIRE_RETURN_IF_ERROR(Annotate(config.status(), kAdapterConfigName));
 
   const int64_t cols =
       kind == AdapterKind::kPrefix
@@ -62,7 +59,8 @@ absl::StatusOr<AdapterMatrix> FindMatrix(const TensorMap& tensors,
                                          int64_t cols) {
   const auto found = tensors.find(name);
   if (found == tensors.end()) {
-    return InvalidArgument(kWeightsName, " has no tensor ", ToJsonString(name));
+    return InvalidArgument(kAdapterWeightsName, " has no tensor ",
+                           ToJsonString(name));
   }
   const StoredTensor& tensor = found->second;
   if (!IsFloat(tensor)) {
@@ -91,7 +89,7 @@ absl::StatusOr<Adapter> ParseAdapter(const AdapterFiles& files,
                                      const ModelConfig& model,
                                      const AdapterLimits& limits) {
   const auto parsed = JsonField::ParseObject(files.config);
-  QUIRE_RETURN_IF_ERROR(Annotate(parsed.status(), kConfigName));
+  QUIRE_RETURN_IF_ERROR(Annotate(parsed.status(), kAdapterConfigName));
   const JsonField& config = *parsed;
   const JsonField task = config["task_type"];
   if (task.String("CAUSAL_LM") != "CAUSAL_LM") {
@@ -111,7 +109,7 @@ absl::StatusOr<Adapter> ParseAdapter(const AdapterFiles& files,
   } else if (limits.max_prompt_adapters == 0) {
     type.Fail(Concat(name, " needs --max-prompt-adapters"));
   }
-  QUIRE_RETURN_IF_ERROR(Annotate(config.status(), kConfigName));
+  QUIRE_RETURN_IF_ERROR(Annotate(config.status(), kAdapterConfigName));
 
   QUIRE_ASSIGN_OR_RETURN(const TensorMap tensors, ParseTensors(files));
   if (name == "LORA") {

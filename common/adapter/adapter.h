@@ -16,6 +16,9 @@
 
 namespace quire {
 
+inline constexpr char kAdapterConfigName[] = "adapter_config.json";
+inline constexpr char kAdapterWeightsName[] = "adapter_model.safetensors";
+
 // Row-major, and perhaps unaligned. It points into the adapter's files.
 struct AdapterMatrix {
   const std::byte* data = nullptr;

@@ -226,7 +226,7 @@ absl::StatusOr<Adapter> ParseLora(const JsonField& config,
                                   const ModelConfig& model, int max_rank) {
   RefuseUnimplemented(config);
   LoraParser parser(config, tensors, model, max_rank);
-  QUIRE_RETURN_IF_ERROR(Annotate(config.status(), "adapter_config.json"));
+  QUIRE_RETURN_IF_ERROR(Annotate(config.status(), kAdapterConfigName));
   return parser.Parse();
 }
 

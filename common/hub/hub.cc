@@ -17,6 +17,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "common/adapter/adapter.h"
 #include "common/checkpoint.h"
 #include "common/file.h"
 #include "common/hub/download.h"
@@ -275,9 +276,9 @@ absl::Status FetchSmallFiles(Snapshot& snapshot) {
 }
 
 absl::Status FetchAdapterFiles(Snapshot& snapshot) {
-  const std::string weights = "adapter_model.safetensors";
-  QUIRE_RETURN_IF_ERROR(snapshot.Resolve("adapter_config.json"));
-  QUIRE_RETURN_IF_ERROR(snapshot.Fetch("adapter_config.json"));
+  const std::string weights = kAdapterWeightsName;
+  QUIRE_RETURN_IF_ERROR(snapshot.Resolve(kAdapterConfigName));
+  QUIRE_RETURN_IF_ERROR(snapshot.Fetch(kAdapterConfigName));
   if (!snapshot.Has(weights) && snapshot.Has("adapter_model.bin")) {
     return InvalidArgument(
         "adapter_model.bin is a pickle, which is never read; load it with "

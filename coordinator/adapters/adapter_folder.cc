@@ -6,6 +6,7 @@
 #include <string_view>
 #include <system_error>
 
+#include "common/adapter/adapter.h"
 #include "common/file.h"
 #include "common/json_field.h"
 #include "common/status.h"
@@ -16,8 +17,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr char kConfigName[] = "adapter_config.json";
-constexpr char kWeightsName[] = "adapter_model.safetensors";
 constexpr char kPickleName[] = "adapter_model.bin";
 
 absl::Status RefusePickle(std::string_view what) {
@@ -25,7 +24,7 @@ absl::Status RefusePickle(std::string_view what) {
       what,
       " is a pickle, which can run code, and is never read. If you trust it, "
       "convert it with safetensors.torch.save_file(torch.load(\"",
-      kPickleName, "\", weights_only=True), \"", kWeightsName, "\")");
+      kPickleName, "\", weights_only=True), \"", kAdapterWeightsName, "\")");
 }
 
 absl::Status CheckSize(std::string_view name, int64_t size, int64_t limit) {
@@ -82,13 +81,14 @@ absl::StatusOr<AdapterFiles> ReadAdapterFolder(const std::string& folder,
   }
   QUIRE_ASSIGN_OR_RETURN(
       const FoundFile config,
-      FindFile(real, kConfigName, kMaxAdapterConfigBytes, root));
-  if (!PathExists(real / kWeightsName) && PathExists(real / kPickleName)) {
+      FindFile(real, kAdapterConfigName, kMaxAdapterConfigBytes, root));
+  if (!PathExists(real / kAdapterWeightsName) &&
+      PathExists(real / kPickleName)) {
     return RefusePickle(kPickleName);
   }
   QUIRE_ASSIGN_OR_RETURN(
       const FoundFile weights,
-      FindFile(real, kWeightsName, kMaxAdapterWeightBytes, root));
+      FindFile(real, kAdapterWeightsName, kMaxAdapterWeightBytes, root));
 
   AdapterFiles files;
   QUIRE_ASSIGN_OR_RETURN(files.config, ReadTextFile(config.path));
@@ -96,7 +96,7 @@ absl::StatusOr<AdapterFiles> ReadAdapterFolder(const std::string& folder,
   files.weights.resize(weights.size);
   if (!std::ifstream(weights.path, std::ios::binary)
            .read(files.weights.data(), weights.size)) {
-    return InvalidArgument("cannot read all of ", kWeightsName);
+    return InvalidArgument("cannot read all of ", kAdapterWeightsName);
   }
   return files;
 }
@@ -107,7 +107,7 @@ std::vector<std::string> ListAdapterFolders(const std::string& root) {
   for (fs::directory_iterator it(root, error), end; !error && it != end;
        it.increment(error)) {
     const fs::path name = it->path().filename();
-    const auto config = Confine(name / kConfigName, root);
+    const auto config = Confine(name / kAdapterConfigName, root);
     if (config.ok() && PathExists(*config)) names.push_back(name.string());
   }
   return names;
@@ -115,10 +115,10 @@ std::vector<std::string> ListAdapterFolders(const std::string& root) {
 
 absl::Status CheckAdapterFormat(const AdapterFiles& files) {
   const std::string& weights = files.weights;
-  QUIRE_RETURN_IF_ERROR(
-      CheckSize(kConfigName, std::ssize(files.config), kMaxAdapterConfigBytes));
-  QUIRE_RETURN_IF_ERROR(
-      CheckSize(kWeightsName, std::ssize(weights), kMaxAdapterWeightBytes));
+  QUIRE_RETURN_IF_ERROR(CheckSize(kAdapterConfigName, std::ssize(files.config),
+                                  kMaxAdapterConfigBytes));
+  QUIRE_RETURN_IF_ERROR(CheckSize(kAdapterWeightsName, std::ssize(weights),
+                                  kMaxAdapterWeightBytes));
   // torch.save writes a zip archive, or in its old format a bare pickle.
   const bool safetensors = weights.size() > 8 && weights[8] == '{';
   if (!safetensors &&
